@@ -1,0 +1,60 @@
+// Running a model, and what else needs a model and the packs.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "tenon/model.hpp"
+#include "tenon/setting.hpp"
+
+namespace tenon {
+
+/// The top-level keys of a session file that every kind of session reads.
+struct SessionOptions {
+  /// Folders or files, searched before TENON_PLUGIN_PATH and the installation's own packs.
+  std::vector<std::filesystem::path> plugins;
+  std::string device = "cpu";
+  bool allow_fallback = true;  ///< to the CPU, for an op with no kernel on the device
+  int threads = 0;             ///< 0: the cores that this process may use
+  uint64_t seed = 0;
+  bool optimize = true;
+  Setting pack_options;  ///< {pack: {option: value}}
+};
+
+/// Any number of threads may run one session at once.
+class InferenceSession {
+ public:
+  /// `fetch` names inner values, which follow the model's outputs.
+  explicit InferenceSession(const Model& model, const SessionOptions& options = {},
+                            const std::vector<std::string>& fetch = {});
+  InferenceSession(InferenceSession&&) noexcept;
+  InferenceSession& operator=(InferenceSession&&) noexcept;
+  ~InferenceSession();
+
+  /// The inputs that must be fed, the initializers that may be, and the outputs.
+  const std::vector<ValueInfo>& inputs() const;
+  const std::vector<ValueInfo>& overridable() const;
+  const std::vector<ValueInfo>& outputs() const;
+
+  /// Inputs have exactly the model's element types, and are only read. The outputs are the caller's own.
+  Tensors run(const Tensors& inputs) const;
+  /// The same by position in inputs() and outputs(), which spares the lookups.
+  std::vector<Tensor> run(std::span<const Tensor> inputs) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// The forward and backward graph: after the model's own, it has an input `Y.grad` for each of `of`, and an output
+/// `X.grad` for each of `wrt`, a float input or initializer.
+Model grad(const Model& model, const std::vector<std::string>& of, const std::vector<std::string>& wrt,
+           const SessionOptions& options = {});
+
+/// The model with every other domain's ops rewritten into standard ONNX. An error names those that cannot be.
+Model to_standard(const Model& model, const SessionOptions& options = {});
+
+}  // namespace tenon

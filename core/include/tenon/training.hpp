@@ -1,0 +1,92 @@
+// Training a model, a step at a time.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "tenon/session.hpp"
+
+namespace tenon {
+
+/// The keys under `train:` that shape the step's graph; docs/session-file.md gives their meanings.
+struct TrainingOptions {
+  Setting loss;
+  Setting optimizer;
+  Setting init;
+  Setting freeze;
+  Setting trainable;
+  Setting metrics;
+  Setting clip_grad_norm;
+  Setting recompute;
+};
+
+/// Why an initializer trains, or does not.
+struct WeightInfo {
+  ValueInfo value;
+  bool trains = false;
+  std::string reason;
+};
+
+/// A mean in two parts, so that batches combine exactly. A loss that is a sum has the weight 0.
+struct Mean {
+  double value() const { return weight == 0 ? sum : sum / weight; }
+  Mean& operator+=(const Mean& more) { return *this = {sum + more.sum, weight + more.weight}; }
+
+  double sum = 0;
+  double weight = 0;
+};
+
+/// One thread uses it at a time. A batch holds an array for each of inputs(), with exactly the model's element type;
+/// other arrays are ignored. A call that fails, as on a loss that is not finite, leaves the weights as they were.
+class TrainingSession {
+ public:
+  TrainingSession(const Model& model, const SessionOptions& options, const TrainingOptions& training);
+  TrainingSession(TrainingSession&&) noexcept;
+  TrainingSession& operator=(TrainingSession&&) noexcept;
+  ~TrainingSession();
+
+  /// The model's inputs that the loss needs, and then the loss's own.
+  const std::vector<ValueInfo>& inputs() const;
+  /// Every float initializer.
+  const std::vector<WeightInfo>& initializers() const;
+
+  /// Adds a batch's gradients to the coming step, and returns its loss.
+  double accumulate(const Tensors& batch);
+  /// Updates the weights by the mean gradient of this batch and those accumulated, and returns their mean loss.
+  double step(const Tensors& batch);
+  int64_t steps_done() const;
+
+  /// The optimizer's rate, and the factor by which a schedule multiplies it.
+  double learning_rate() const;
+  void set_learning_rate(double rate);
+  void set_rate_factor(double factor);
+
+  /// "loss" and each metric, from the model's inference form.
+  std::map<std::string, Mean> evaluate(const Tensors& batch);
+  /// Each weight's gradient, with no update.
+  Tensors gradients(const Tensors& batch);
+  /// Inference with the current weights, on exactly the model's inputs.
+  Tensors run(const Tensors& inputs);
+  const std::vector<ValueInfo>& model_inputs() const;
+  const std::vector<ValueInfo>& model_outputs() const;
+
+  /// Copies of the weights that train, under the file's names.
+  Tensors weights() const;
+  void set_weights(const Tensors& weights);
+
+  /// All that a later step depends on, between steps: weights, running statistics, the optimizer's state and the
+  /// counters. The tensors are the session's own, and the next step changes them.
+  Tensors state() const;
+  void set_state(const Tensors& state);
+
+  /// The input model in its inference form, with the current weights.
+  Model model() const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace tenon

@@ -1,0 +1,105 @@
+// What packs register.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/graph/attribute.hpp"
+
+struct TenonOp {};
+struct TenonPack {};
+
+namespace tenon {
+
+struct LoadedPack;
+
+struct Parameter {
+  bool has(uint32_t flag) const { return (flags & flag) != 0; }
+
+  std::string name;
+  std::string type_variable;  ///< or empty
+  TypeSet types;              ///< those allowed, with or without a variable
+  uint32_t flags = 0;
+  int replaced_by = -1;
+};
+
+struct AttributeSchema {
+  ir::Attribute value;  ///< the name, the type and perhaps the default
+  bool has_default = false;
+  uint32_t flags = 0;
+  std::vector<std::string> choices;
+};
+
+template <class Function>
+struct Callback {
+  explicit operator bool() const { return function != nullptr; }
+
+  Function function = nullptr;
+  void* user = nullptr;
+  const LoadedPack* pack = nullptr;
+};
+
+struct KernelEntry {
+  std::string device;
+  TypeSet types;
+  Callback<decltype(TenonKernel::prepare)> prepare;
+};
+
+/// One version of an op. In a registry it holds what all packs gave it; in a pack, what that one gave.
+struct OpEntry : TenonOp {
+  bool has(uint32_t trait) const { return (traits & trait) != 0; }
+  /// The parameter that operand i binds to; the last repeats if it is variadic.
+  const Parameter& input(size_t i) const { return inputs[std::min(i, inputs.size() - 1)]; }
+  const Parameter& output(size_t i) const { return outputs[std::min(i, outputs.size() - 1)]; }
+  const AttributeSchema* attribute(std::string_view name) const;
+  /// The first in search order; null if there is none.
+  const KernelEntry* kernel(std::string_view device, DType dtype) const;
+
+  std::string domain;
+  std::string op_type;
+  int since = 0;
+  const LoadedPack* pack = nullptr;  ///< that defines it
+  bool defined = false;              ///< false while it only extends another pack's schema
+  std::string doc;
+  uint32_t traits = 0;
+  std::vector<std::string> roles;
+  std::vector<std::pair<std::string, TypeSet>> type_variables;
+  std::vector<Parameter> inputs;
+  std::vector<Parameter> outputs;
+  std::vector<AttributeSchema> attributes;
+
+  Callback<TenonCallback> shape_rule;
+  std::array<Callback<TenonRule>, 3> rules;  ///< by TENON_RULE_*
+  std::vector<KernelEntry> kernels;
+};
+
+/// "Relu", or "com.acme.Cube"
+std::string qualified(std::string_view domain, std::string_view op_type);
+
+struct RewriteEntry {
+  std::string name;
+  std::string op;  ///< qualified, or empty for every node
+  int stage = 0;
+  Callback<TenonRule> rule;
+};
+
+/// One library, loaded or refused.
+struct LoadedPack : TenonPack {
+  std::filesystem::path file;
+  std::string name;
+  std::string version;
+  std::string refusal;  ///< empty if it loaded
+
+  std::map<std::string, int> opsets;
+  std::deque<OpEntry> ops;
+  std::vector<RewriteEntry> rewrites;
+  std::vector<AttributeSchema> options;
+  std::map<std::string, const void*> services;
+};
+
+}  // namespace tenon

@@ -1,0 +1,53 @@
+// The ops of all packs on a search path.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/packs/op.hpp"
+
+namespace tenon {
+
+/// Where two packs claim one thing, the earlier in the search order has it.
+class Registry {
+ public:
+  /// Searches `first`, then TENON_PLUGIN_PATH, then the installation. Equal sets of files share a registry.
+  static std::shared_ptr<const Registry> discover(const std::vector<std::filesystem::path>& first);
+  explicit Registry(std::vector<const LoadedPack*> packs);
+
+  /// In search order, the refused ones too.
+  const std::vector<const LoadedPack*>& packs() const { return packs_; }
+  /// By qualified name, and then by `since`.
+  const std::map<std::string, std::map<int, OpEntry>, std::less<>>& ops() const { return ops_; }
+  /// A line for each claim that lost to an earlier pack's, or that extends an op which no pack defines.
+  const std::vector<std::string>& notes() const { return notes_; }
+  /// "cpu", and any for which a pack has a kernel.
+  std::vector<std::string> devices() const;
+
+  /// The schema in force at an opset, where 0 is the newest; null if there is none.
+  const OpEntry* find(std::string_view domain, std::string_view op_type, int opset) const;
+  /// 0 if no pack says.
+  int newest_opset(const std::string& domain) const;
+  /// The op that plays a role; null if none does.
+  const OpEntry* role(std::string_view name) const;
+  /// What follows `prefix` in the roles that start with it: the losses, for "loss:".
+  std::vector<std::string> roles(std::string_view prefix) const;
+  const void* service(const std::string& name) const;
+  /// In order of stage.
+  const std::vector<const RewriteEntry*>& rewrites() const { return rewrites_; }
+
+ private:
+  void merge(OpEntry& into, const OpEntry& from);
+
+  std::vector<const LoadedPack*> packs_;
+  std::vector<const LoadedPack*> used_;
+  std::map<std::string, std::map<int, OpEntry>, std::less<>> ops_;
+  std::map<std::string, const OpEntry*, std::less<>> roles_;
+  std::vector<const RewriteEntry*> rewrites_;
+  std::vector<std::string> notes_;
+};
+
+}  // namespace tenon

@@ -1,0 +1,30 @@
+// What the packs make of a model, node by node.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tenon/session.hpp"
+
+namespace tenon {
+
+struct NodeReport {
+  std::string name;
+  std::string op;                   ///< qualified
+  std::vector<std::string> inputs;  ///< "" where absent; then what its bodies capture
+  std::vector<ValueInfo> outputs;   ///< as inferred; of undefined type after a missing op
+  std::string pack;                 ///< empty if the op is missing
+  std::string device;
+};
+
+struct Inspection {
+  std::vector<ValueInfo> inputs;
+  std::vector<ValueInfo> initializers;
+  std::vector<ValueInfo> outputs;
+  std::vector<NodeReport> nodes;
+  std::string missing;  ///< the error that names every missing op, or empty
+};
+
+Inspection inspect(const Model& model, const SessionOptions& options);
+
+}  // namespace tenon

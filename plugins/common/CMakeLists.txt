@@ -1,0 +1,13 @@
+find_package(hwy REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(tenon_common STATIC ${sources})
+target_include_directories(tenon_common PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(tenon_common PUBLIC Tenon::sdk hwy::hwy)
+target_link_options(tenon_common INTERFACE LINKER:--as-needed)
+# Each vector kernel is compiled for AVX-512, AVX2 and the baseline. More targets would only slow the build.
+target_compile_definitions(tenon_common PUBLIC "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL)")
+# Lets the compiler vectorize plain loops, and fuse products into sums as the vector kernels do.
+target_compile_options(tenon_common PUBLIC -fno-math-errno -ffp-contract=fast
+                       $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=cheap>)
+set_target_properties(tenon_common PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

@@ -1,0 +1,14 @@
+add_library(tenon_sdk INTERFACE)
+add_library(Tenon::sdk ALIAS tenon_sdk)
+set_target_properties(tenon_sdk PROPERTIES EXPORT_NAME sdk)
+target_compile_features(tenon_sdk INTERFACE cxx_std_17)
+target_include_directories(tenon_sdk INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+                           $<INSTALL_INTERFACE:include>)
+include(cmake/TenonPack.cmake)
+
+# find_package(Tenon) works against the build folder too.
+file(GLOB helpers cmake/*)
+foreach(helper ${helpers})
+  configure_file(${helper} ${PROJECT_BINARY_DIR}/lib/cmake/Tenon/ COPYONLY)
+endforeach()
+export(TARGETS tenon_sdk NAMESPACE Tenon:: FILE ${PROJECT_BINARY_DIR}/lib/cmake/Tenon/TenonTargets.cmake)

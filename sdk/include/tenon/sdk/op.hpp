@@ -1,0 +1,235 @@
+// Registering an op: its schema, its rules and its kernels.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "tenon/sdk/kernel.hpp"
+#include "tenon/sdk/rule.hpp"
+
+namespace tenon {
+
+/// Traits of inputs, outputs and attributes; abi.h says what each means.
+namespace param {
+enum : uint32_t {
+  optional = TENON_PARAM_OPTIONAL,
+  variadic = TENON_PARAM_VARIADIC,
+  sequence = TENON_PARAM_SEQUENCE,
+  any_kind = TENON_PARAM_ANY_KIND,
+  setting = TENON_PARAM_SETTING,
+  scalar_setting = TENON_PARAM_SCALAR_SETTING,
+  broadcasts = TENON_PARAM_BROADCAST,
+  shape_only = TENON_PARAM_SHAPE_ONLY,
+  moved = TENON_PARAM_MOVED,
+  training_only = TENON_PARAM_TRAINING_ONLY,
+  required = TENON_PARAM_REQUIRED,
+};
+}  // namespace param
+
+/// Traits of ops.
+namespace trait {
+enum : uint32_t {
+  random = TENON_OP_RANDOM,
+  side_effect = TENON_OP_SIDE_EFFECT,
+  collective = TENON_OP_COLLECTIVE,
+  identity = TENON_OP_IDENTITY,
+  widens_ints = TENON_OP_WIDENS_INTS,
+};
+}  // namespace trait
+
+/// A type variable such as "T", or the element types themselves.
+struct Constraint {
+  Constraint(const char* name) : variable(name) {}
+  Constraint(TypeSet allowed) : types(allowed) {}
+  Constraint(DType only) : types(only) {}
+
+  const char* variable = nullptr;
+  TypeSet types;
+};
+
+using Replacement = std::function<Values(Rule&)>;
+
+namespace detail {
+
+/// Keeps a callback for as long as the pack is loaded.
+template <class F>
+[[gnu::noinline]] void* keep(F callback) {
+  static auto* const kept = new std::vector<std::unique_ptr<F>>;  // outlives sessions that end at exit
+  return kept->emplace_back(std::make_unique<F>(std::move(callback))).get();
+}
+
+inline TenonStatus call_replacement(void* user, TenonRuleCall* call) {
+  return guarded([&] {
+    const EditorScope scope(call->editor);
+    Rule rule(call);
+    const Values results = (*static_cast<Replacement*>(user))(rule);
+    const int count = std::min(rule.output_count(), static_cast<int>(results.size()));
+    for (int i = 0; i < count; ++i) call->results[i] = results[i].handle();
+  });
+}
+
+inline TenonStatus call_run(void* user, TenonCall* raw) {
+  return guarded([&] {
+    Call call(raw);
+    (*static_cast<Run*>(user))(call);
+  });
+}
+
+}  // namespace detail
+
+/// Describes one op, call by call.
+class Op {
+ public:
+  explicit Op(TenonOp* handle) : op_(handle) {}
+
+  Op doc(const char* text) const { return with(detail::host->set_doc, text); }
+  Op traits(uint32_t flags) const { return with(detail::host->add_traits, flags); }
+  /// See docs/architecture.md for the roles and their signatures.
+  Op role(const char* name) const { return with(detail::host->add_role, name); }
+
+  /// The first type variable picks the kernel.
+  Op type(const char* variable, TypeSet types) const {
+    return with(detail::host->add_type_variable, variable, types.mask);
+  }
+  Op input(const char* name, Constraint type, uint32_t flags = 0) const {
+    return parameter(detail::host->add_input, name, type, flags, -1);
+  }
+  /// An input whose initializer gets the content of that output after each training batch, or after each run if the
+  /// op has a side effect.
+  Op state(const char* name, Constraint type, int replaced_by, uint32_t flags = 0) const {
+    return parameter(detail::host->add_input, name, type, flags, replaced_by);
+  }
+  Op output(const char* name, Constraint type, uint32_t flags = 0) const {
+    return parameter(detail::host->add_output, name, type, flags, -1);
+  }
+
+  /// An attribute with a default, which gives it its type.
+  template <class T>
+  [[gnu::noinline]] Op attribute(const char* name, T fallback, uint32_t flags = 0) const {
+    const Attribute value(name, fallback);
+    const TenonAttribute described = value.abi();
+    return with(detail::host->add_attribute, &described, flags, nullptr);
+  }
+  /// Attributes without a default.
+  template <class T>
+  Op optional(const char* name) const {
+    return undefaulted(name, detail::attribute_type<T>(), 0);
+  }
+  template <class T>
+  Op required(const char* name) const {
+    return undefaulted(name, detail::attribute_type<T>(), param::required);
+  }
+  /// A string that is one of these; the first is the default.
+  [[gnu::noinline]] Op choice(const char* name, std::initializer_list<const char*> choices) const {
+    const Attribute first(name, *choices.begin());
+    const Attribute all(name, Strings(choices.begin(), choices.end()));
+    const TenonAttribute described[] = {first.abi(), all.abi()};
+    return with(detail::host->add_attribute, &described[0], 0U, &described[1]);
+  }
+
+  /// Every op with a kernel has a shape rule.
+  [[gnu::noinline]] Op shape(std::function<void(Infer&)> rule) const {
+    const auto call = [](void* user, TenonCall* raw) {
+      return detail::guarded([&] {
+        Infer infer(raw);
+        (*static_cast<decltype(rule)*>(user))(infer);
+      });
+    };
+    return with(detail::host->set_shape_rule, +call, detail::keep(std::move(rule)));
+  }
+
+  [[gnu::noinline]] Op gradient(std::function<void(Gradient&)> rule) const {
+    const auto call = [](void* user, TenonRuleCall* raw) {
+      return detail::guarded([&] {
+        const detail::EditorScope scope(raw->editor);
+        Gradient gradient(raw);
+        (*static_cast<decltype(rule)*>(user))(gradient);
+      });
+    };
+    return with(detail::host->set_rule, TENON_RULE_GRADIENT, +call, detail::keep(std::move(rule)));
+  }
+
+  /// The op in terms of others, which gives it shapes, a gradient and every device. The host uses it wherever the op
+  /// lacks a kernel or a gradient rule. An old version of an op expands into the newest.
+  Op expansion(Replacement rule) const { return replacement(TENON_RULE_EXPANSION, std::move(rule)); }
+
+  /// Tried on each node before its shape rule, with or without optimization: a Cast to the same type, an If on a
+  /// constant. It looks only at the node's own attributes and inputs, not at their producers.
+  Op simplify(Replacement rule) const { return replacement(TENON_RULE_SIMPLIFY, std::move(rule)); }
+
+  /// A kernel for these types. With one for float, the host runs float16 and bfloat16 between casts.
+  [[gnu::noinline]] Op kernel(TypeSet types, std::function<Run(Prepare&)> prepare, const char* device = "cpu") const {
+    const auto call = [](void* user, TenonCall* raw, TenonPrepared* prepared) {
+      return detail::guarded([&] {
+        Prepare p(raw, prepared);
+        Run run = (*static_cast<decltype(prepare)*>(user))(p);
+        if (!run) return;
+        prepared->state = new Run(std::move(run));
+        prepared->run = detail::call_run;
+        prepared->release = [](void* state) { delete static_cast<Run*>(state); };
+      });
+    };
+    return add_kernel(types, device, detail::keep(std::move(prepare)), call);
+  }
+
+  [[gnu::noinline]] Op kernel(TypeSet types, Run run, const char* device = "cpu") const {
+    const auto call = [](void* user, TenonCall*, TenonPrepared* prepared) -> TenonStatus {
+      prepared->state = user;
+      prepared->run = detail::call_run;
+      return TENON_OK;
+    };
+    return add_kernel(types, device, detail::keep(std::move(run)), call);
+  }
+
+  /// A kernel for each of Ts. `f` takes a Call or a Prepare, and may take a T{} after it to learn the type.
+  template <class... Ts, class F>
+  Op kernel(F f, const char* device = "cpu") const {
+    static_assert(sizeof...(Ts) > 0, "name the element types, as in kernel<float>(f)");
+    (typed_kernel<Ts>(f, device), ...);
+    return *this;
+  }
+
+ private:
+  template <class F, class... Arguments>
+  Op with(F function, Arguments... arguments) const {
+    function(op_, arguments...);
+    return *this;
+  }
+
+  [[gnu::noinline]] Op parameter(void (*add)(TenonOp*, const TenonParameter*), const char* name, Constraint type,
+                                 uint32_t flags, int replaced_by) const {
+    const TenonParameter described{sizeof described, flags, name, type.variable, type.types.mask, replaced_by};
+    return with(add, &described);
+  }
+
+  [[gnu::noinline]] Op undefaulted(const char* name, int32_t type, uint32_t flags) const {
+    const TenonAttribute described{sizeof described, type, name, 0, nullptr};
+    return with(detail::host->add_attribute, &described, flags, nullptr);
+  }
+
+  [[gnu::noinline]] Op replacement(int32_t kind, Replacement rule) const {
+    return with(detail::host->set_rule, kind, detail::call_replacement, detail::keep(std::move(rule)));
+  }
+
+  Op add_kernel(TypeSet types, const char* device, void* user, decltype(TenonKernel::prepare) prepare) const {
+    const TenonKernel described{sizeof described, device, types.mask, user, prepare};
+    return with(detail::host->add_kernel, &described);
+  }
+
+  template <class T, class F>
+  void typed_kernel(const F& f, const char* device) const {
+    if constexpr (std::is_invocable_v<F, Call&, T>) {
+      kernel(dtype_of<T>, Run([f](Call& call) { f(call, T{}); }), device);
+    } else if constexpr (std::is_invocable_v<F, Prepare&, T>) {
+      kernel(
+          dtype_of<T>, [f](Prepare& p) -> Run { return f(p, T{}); }, device);
+    } else {
+      kernel(dtype_of<T>, f, device);
+    }
+  }
+
+  TenonOp* op_;
+};
+
+}  // namespace tenon
