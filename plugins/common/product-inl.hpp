@@ -1,0 +1,74 @@
+// The register tile at the heart of the matrix product, for kernels that bring their own loops and epilogues.
+#include "plugins/common/product.hpp"
+#include "plugins/common/vector_math-inl.hpp"
+
+#if defined(TENON_PRODUCT_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef TENON_PRODUCT_INL
+#undef TENON_PRODUCT_INL
+#else
+#define TENON_PRODUCT_INL
+#endif
+
+HWY_BEFORE_NAMESPACE();
+namespace tenon::HWY_NAMESPACE {
+
+/// The largest tile whose sums and operands fit in the registers: 32 with AVX-512, and otherwise 16.
+inline constexpr int tile_rows = 6;
+inline constexpr int tile_vectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
+/// What packed_panel_width() returns.
+inline constexpr int64_t panel_width = tile_vectors * lanes;
+
+/// Calls f(0), ... f(Count - 1) without a loop, so that an array which f indexes can stay in registers.
+template <int Count, class F>
+HWY_INLINE void unrolled(const F& f) {
+#pragma GCC unroll 32
+  for (int i = 0; i < Count; ++i) f(i);
+}
+
+/// Rows x Vectors vectors of sums. It takes 8 of them to keep the multipliers busy, so with few rows use many vectors.
+template <int Rows, int Vectors = tile_vectors>
+struct Tile {
+  HWY_INLINE Tile() {
+    unrolled<Rows * Vectors>([&](int i) HWY_ATTR { sums[i / Vectors][i % Vectors] = zeros(); });
+  }
+
+  /// Adds the product of the first Rows x depth elements of a, and of `depth` rows of b that are b_stride apart.
+  /// Within a row of b, each group of tile_vectors vectors starts panel_stride after the one before. So for a packed
+  /// matrix of k rows the strides are panel_width and k * panel_width, and for a row-major one the default serves.
+  HWY_INLINE void add_product(const Matrix<float>& a, const float* b, int64_t b_stride, int64_t depth,
+                              int64_t panel_stride = panel_width) {
+    const float* column = a.data;
+#pragma GCC unroll 2
+    for (int64_t left = depth; left > 0; --left, column += a.column_stride, b += b_stride) {
+      Vec right[Vectors];
+      unrolled<Vectors>(
+          [&](int v) HWY_ATTR { right[v] = load(b + v / tile_vectors * panel_stride + v % tile_vectors * lanes); });
+#pragma GCC unroll 32
+      for (int r = 0; r < Rows; ++r) {
+        const Vec factor = splat(column[r * a.row_stride]);
+        unrolled<Vectors>([&](int v) HWY_ATTR { sums[r][v] = hn::MulAdd(factor, right[v], sums[r][v]); });
+      }
+    }
+  }
+
+  /// Calls f(row, vector, sum), where sum is a Vec&.
+  template <class F>
+  HWY_INLINE void for_each(const F& f) {
+#pragma GCC unroll 32
+    for (int i = 0; i < Rows * Vectors; ++i) f(i / Vectors, i % Vectors, sums[i / Vectors][i % Vectors]);
+  }
+
+  Vec sums[Rows][Vectors];
+};
+
+/// Applies an activation to `rows` rows of `columns` floats, in place.
+void activate(Activation activation, float* data, int64_t rows, int64_t columns, int64_t stride);
+
+/// Copies the first depth x columns elements of b into a panel, for columns <= panel_width. The rest of each row's last
+/// vector becomes 0.
+void pack_panel(const Matrix<float>& b, int64_t depth, int64_t columns, float* panel);
+
+}  // namespace tenon::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

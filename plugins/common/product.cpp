@@ -1,0 +1,135 @@
+// Splits products among threads, and computes those of float64 plainly.
+#include "plugins/common/product.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "plugins/common/product_kernels.hpp"
+#include "tenon/sdk/shape.hpp"
+#include "tenon/sdk/threads.hpp"
+
+namespace tenon {
+namespace {
+
+/// A thread must get this many multiplications, a few microseconds' worth, to pay for the parallel region.
+constexpr int64_t min_thread_work = 1 << 17;
+/// Fetching an element of an operand costs about as much as this many multiplications.
+constexpr int64_t fetch_cost = 8;
+/// The elements that a thread should have to pack.
+constexpr int64_t min_thread_packing = 1 << 14;
+
+int64_t cost(int64_t rows, int64_t columns) { return rows * columns + fetch_cost * (rows + columns); }
+
+/// Calls part(product, rows, columns) on a grid of blocks of c, whose shape makes the largest block cheapest.
+template <class T, class F>
+void split(const Product<T>& p, F part) {
+  const int64_t worthwhile = cost(p.m, p.n) * p.k / min_thread_work;
+  const int64_t threads = worthwhile < 2 ? 1 : std::min<int64_t>(worthwhile, thread_count());
+  if (threads == 1) return part(p, {0, p.m}, {0, p.n});
+
+  const int64_t width = packed_panel_width();
+  const int64_t panels = ceil_div(p.n, width);
+  const auto block_cost = [&](int64_t across) {
+    return cost(ceil_div(p.m, threads / across), std::min(ceil_div(panels, across) * width, p.n));
+  };
+  int64_t across = 1;
+  for (int64_t candidate = 2; candidate <= std::min(threads, panels); ++candidate) {
+    if (block_cost(candidate) < block_cost(across)) across = candidate;
+  }
+  const int64_t down = std::min(threads / across, p.m);
+  parallel_for(down * across, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t block = begin; block < end; ++block) {
+      const int64_t i = block / across;
+      const int64_t j = block % across;
+      part(p, {p.m * i / down, p.m * (i + 1) / down},
+           {panels * j / across * width, std::min(panels * (j + 1) / across * width, p.n)});
+    }
+  });
+}
+
+double activated(Activation activation, double x) {
+  using std::numbers::pi;
+  switch (activation) {
+    case Activation::none: break;
+    case Activation::relu: return std::max(x, 0.0);
+    case Activation::gelu: return x / 2 * std::erfc(-x / std::numbers::sqrt2);
+    case Activation::gelu_tanh: return x / 2 * (1 + std::tanh(std::sqrt(2 / pi) * (x + 0.044715 * x * x * x)));
+    case Activation::sigmoid: return 1 / (1 + std::exp(-x));
+    case Activation::tanh: return std::tanh(x);
+    case Activation::swish: return x / (1 + std::exp(-x));
+  }
+  return x;
+}
+
+template <class T>
+void multiply_plainly(const Product<T>& p, Range rows, Range columns) {
+  constexpr int64_t widest_panel = 64;
+  const int64_t width = p.b.packed ? packed_panel_width() : widest_panel;
+  const T* addend = p.accumulate ? p.c : p.residual;
+  for (int64_t first = columns.begin; first < columns.end; first += width) {
+    const int64_t count = std::min(width, columns.end - first);
+    const Matrix<T> panel = p.b.packed ? Matrix<T>{p.b.data + first * p.k, width}
+                                       : Matrix<T>{p.b.at(0, first), p.b.row_stride, p.b.column_stride};
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      T sums[widest_panel] = {};
+      for (int64_t i = 0; i < p.k; ++i) {
+        const T factor = *p.a.at(row, i);
+        for (int64_t j = 0; j < count; ++j) sums[j] += factor * *panel.at(i, j);
+      }
+      for (int64_t j = 0; j < count; ++j) {
+        const int64_t at = row * p.c_stride + first + j;
+        const T shift = (p.bias != nullptr ? p.bias[first + j] : 0) + (addend != nullptr ? addend[at] : 0);
+        p.c[at] = static_cast<T>(activated(p.activation, p.alpha * sums[j] + shift));
+      }
+    }
+  }
+}
+
+void multiply_floats(const Product<float>& p, Range rows, Range columns) {
+  if (p.k == 0) return multiply_plainly(p, rows, columns);
+  if (rows.size() > 0 && columns.size() > 0) product_kernels().multiply(p, rows, columns);
+}
+
+void pack_panel_plainly(const Matrix<double>& b, int64_t depth, int64_t columns, double* panel) {
+  const int64_t width = packed_panel_width();
+  for (int64_t i = 0; i < depth; ++i) {
+    for (int64_t j = 0; j < columns; ++j) panel[i * width + j] = *b.at(i, j);
+  }
+}
+
+template <class T, class F>
+void pack_panels(const Matrix<T>& b, int64_t k, int64_t n, T* packed, F pack_panel) {
+  if (k == 0) return;
+  const int64_t width = packed_panel_width();
+  const auto pack_range = [&](int64_t begin, int64_t end) {
+    for (int64_t column = begin * width; column < end * width; column += width) {
+      T* panel = packed + column * k;
+      if (n - column < width) std::fill_n(panel, k * width, T{});
+      pack_panel({b.at(0, column), b.row_stride, b.column_stride}, k, std::min(width, n - column), panel);
+    }
+  };
+  if (k * n < 2 * min_thread_packing) return pack_range(0, ceil_div(n, width));
+  parallel_for(ceil_div(n, width), ceil_div(min_thread_packing, k * width), pack_range);
+}
+
+}  // namespace
+
+void multiply(const Product<float>& product) { split(product, multiply_floats); }
+void multiply(const Product<double>& product) { split(product, multiply_plainly<double>); }
+
+void multiply_serial(const Product<float>& product) { multiply_floats(product, {0, product.m}, {0, product.n}); }
+void multiply_serial(const Product<double>& product) { multiply_plainly(product, {0, product.m}, {0, product.n}); }
+
+int64_t packed_panel_width() { return product_kernels().panel_width; }
+int64_t packed_size(int64_t k, int64_t n) { return k * round_up(n, packed_panel_width()); }
+
+void pack_matrix(const Matrix<float>& b, int64_t k, int64_t n, float* packed) {
+  pack_panels(b, k, n, packed, product_kernels().pack_panel);
+}
+
+void pack_matrix(const Matrix<double>& b, int64_t k, int64_t n, double* packed) {
+  pack_panels(b, k, n, packed, pack_panel_plainly);
+}
+
+}  // namespace tenon

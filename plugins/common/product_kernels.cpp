@@ -1,0 +1,294 @@
+// The float product on one thread. A block of a stays in the L2 cache while the panels of b pass through L1.
+#include "plugins/common/product_kernels.hpp"
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <utility>
+
+#include "tenon/sdk/shape.hpp"
+
+#define HWY_TARGET_INCLUDE "plugins/common/product_kernels.cpp"
+#include "plugins/common/product-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace tenon::HWY_NAMESPACE {
+namespace {
+
+/// With AVX2 a panel of this depth takes 24 KB, and leaves room in L1 for a tile's rows of a.
+constexpr int64_t max_depth = 384;
+/// The floats in a block of a: under half of the smallest common L2 cache.
+constexpr int64_t block_floats = 144 * max_depth;
+/// One or two rows take this many vectors at a time.
+constexpr int wide_vectors = tile_vectors == 4 ? 8 : 6;
+/// With up to this many rows or columns, dot products beat transposing b into panels.
+constexpr int64_t max_dot_side = 4;
+constexpr int64_t line_floats = 16;
+
+struct alignas(64) Workspace {
+  float a[block_floats];
+  float b[max_depth * panel_width];
+};
+
+/// Made when a thread first packs an operand.
+Workspace& workspace() {
+  thread_local const std::unique_ptr<Workspace> space(new Workspace);
+  return *space;
+}
+
+/// c = alpha a b + bias + addend, for one tile.
+struct TileTask {
+  Matrix<float> a;
+  const float* b;
+  int64_t b_stride;
+  int64_t panel_stride;
+  int64_t depth;
+  float alpha;
+  const float* bias;
+  const float* addend;
+  float* c;
+  int64_t c_stride;
+  bool relu;
+};
+
+template <int Rows, int Vectors>
+void run_tile(const TileTask& task) {
+  Tile<Rows, Vectors> tile;
+  tile.add_product(task.a, task.b, task.b_stride, task.depth, task.panel_stride);
+  const int64_t stride = task.c_stride;
+  if (task.alpha != 1) tile.for_each([&](int, int, Vec& sum) HWY_ATTR { sum *= splat(task.alpha); });
+  if (task.bias != nullptr) tile.for_each([&](int, int v, Vec& sum) HWY_ATTR { sum += load(task.bias + v * lanes); });
+  if (task.addend != nullptr) {
+    tile.for_each([&](int r, int v, Vec& sum) HWY_ATTR { sum += load(task.addend + r * stride + v * lanes); });
+  }
+  if (task.relu) tile.for_each([&](int, int, Vec& sum) HWY_ATTR { sum = relu(sum); });
+  tile.for_each([stride, c = task.c](int r, int v, Vec& sum) HWY_ATTR { store(sum, c + r * stride + v * lanes); });
+}
+
+using TileKernel = void (*)(const TileTask&);
+
+template <int... Index>
+constexpr auto list_tiles(std::integer_sequence<int, Index...>) {
+  return std::array<TileKernel, sizeof...(Index)>{run_tile<Index / tile_vectors + 1, Index % tile_vectors + 1>...};
+}
+
+TileKernel tile_kernel(int64_t rows, int64_t vectors) {
+  static constexpr auto kernels = list_tiles(std::make_integer_sequence<int, tile_rows * tile_vectors>());
+  if (vectors == wide_vectors) return rows == 1 ? run_tile<1, wide_vectors> : run_tile<2, wide_vectors>;
+  return kernels[(rows - 1) * tile_vectors + vectors - 1];
+}
+
+/// A tile whose last vector is partial goes through a buffer.
+void run_edge_tile(const TileTask& task, int64_t rows, int64_t columns) {
+  HWY_ALIGN float sums[tile_rows * panel_width];
+  tile_kernel(rows, ceil_div(columns, lanes))(
+      {task.a, task.b, task.b_stride, 0, task.depth, task.alpha, nullptr, nullptr, sums, panel_width, false});
+  for (int64_t r = 0; r < rows; ++r) {
+    for_vectors(columns, [&](int64_t j, auto part) HWY_ATTR {
+      Vec sum = load(sums + r * panel_width + j);
+      if (task.bias != nullptr) sum += part.load(task.bias + j);
+      if (task.addend != nullptr) sum += part.load(task.addend + r * task.c_stride + j);
+      part.store(task.relu ? relu(sum) : sum, task.c + r * task.c_stride + j);
+    });
+  }
+}
+
+/// The height of the next tile. The last two share their rows evenly, since a low tile is slow.
+int64_t tile_height(int64_t rows_left) {
+  if (rows_left >= 2 * tile_rows) return tile_rows;
+  return rows_left > tile_rows ? (rows_left + 1) / 2 : rows_left;
+}
+
+/// Copies a block of a whose rows are not contiguous. Each tile becomes a column-major matrix of its own.
+void pack_tiles(const Matrix<float>& a, int64_t rows, int64_t depth, float* packed) {
+  constexpr int64_t columns_at_once = 8;  // their cache lines stay in L1, whatever the stride
+  for (int64_t first = 0; first < depth; first += columns_at_once) {
+    const int64_t last = std::min(first + columns_at_once, depth);
+    for (int64_t row = 0, height = 0; row < rows; row += height) {
+      height = tile_height(rows - row);
+      float* tile = packed + row * depth;
+      for (int64_t i = first; i < last; ++i) {
+        if (height == tile_rows && a.row_stride == 1) {
+          __builtin_memcpy(tile + i * tile_rows, a.at(row, i), tile_rows * sizeof(float));
+        } else {
+          for (int64_t r = 0; r < height; ++r) tile[i * height + r] = *a.at(row + r, i);
+        }
+      }
+    }
+  }
+}
+
+/// Runs the tiles of a block of rows against one panel. `task` describes the first.
+void run_panel(TileTask task, int64_t rows, int64_t columns, bool a_is_tiled, Activation late,
+               const float* next_panel) {
+  // The next panel is fetched a little with each tile. Few tiles would wait for it, and leave it to the hardware.
+  const int64_t tiles = ceil_div(rows, tile_rows);
+  const int64_t lines =
+      next_panel != nullptr && tiles > 3 ? ceil_div(task.depth * panel_width / line_floats, tiles) : 0;
+  for (int64_t row = 0, height = 0; row < rows; row += height) {
+    height = tile_height(rows - row);
+    if (a_is_tiled) task.a = {task.a.data, 1, height};
+    for (int64_t i = 0; i < lines; ++i, next_panel += line_floats) __builtin_prefetch(next_panel, 0, 2);
+    if (columns % lanes == 0) {
+      tile_kernel(height, columns / lanes)(task);
+    } else {
+      run_edge_tile(task, height, columns);
+    }
+    if (late != Activation::none) activate(late, task.c, height, columns, task.c_stride);
+    task.a.data += height * (a_is_tiled ? task.depth : task.a.row_stride);
+    task.c += height * task.c_stride;
+    if (task.addend != nullptr) task.addend += height * task.c_stride;
+  }
+}
+
+/// Adds the terms `depth` of the sums to a block of c.
+void multiply_block(const Product<float>& p, Range rows, Range columns, Range depth) {
+  const bool first = depth.begin == 0;
+  const Activation activation = depth.end == p.k ? p.activation : Activation::none;
+  const Activation late = activation == Activation::relu ? Activation::none : activation;
+  const float* addend = first && !p.accumulate ? p.residual : p.c;
+
+  TileTask task{};
+  task.a = {p.a.at(rows.begin, depth.begin), p.a.row_stride, p.a.column_stride};
+  task.depth = depth.size();
+  task.alpha = p.alpha;
+  task.c_stride = p.c_stride;
+  task.relu = activation == Activation::relu;
+  const bool tile_a = p.a.column_stride > line_floats && columns.size() > panel_width;
+  if (tile_a) {
+    pack_tiles(task.a, rows.size(), task.depth, workspace().a);
+    task.a.data = workspace().a;
+  }
+  // Packing pays when several tiles read a panel whose rows are far apart.
+  const bool b_in_place = p.b.column_stride == 1 && (rows.size() <= 2 * tile_rows || p.b.row_stride <= 4 * line_floats);
+  const bool wide = rows.size() <= 2 && (p.b.packed || b_in_place);
+
+  for (int64_t column = columns.begin, width = 0; column < columns.end; column += width) {
+    width = std::min(panel_width, columns.end - column);
+    if (wide && columns.end - column >= wide_vectors * lanes) width = wide_vectors * lanes;
+    const float* next_panel = nullptr;
+    task.b_stride = panel_width;
+    if (p.b.packed) {
+      task.b = p.b.data + column * p.k + depth.begin * panel_width;
+      task.panel_stride = p.k * panel_width;
+      if (column + width < columns.end) next_panel = task.b + task.panel_stride;
+    } else if (b_in_place && width % lanes == 0) {
+      task.b = p.b.at(depth.begin, column);
+      task.b_stride = p.b.row_stride;
+      task.panel_stride = panel_width;
+    } else {
+      task.b = workspace().b;
+      pack_panel({p.b.at(depth.begin, column), p.b.row_stride, p.b.column_stride}, task.depth, width, workspace().b);
+    }
+    const int64_t corner = rows.begin * p.c_stride + column;
+    task.c = p.c + corner;
+    task.addend = addend != nullptr ? addend + corner : nullptr;
+    task.bias = first && p.bias != nullptr ? p.bias + column : nullptr;
+    run_panel(task, rows.size(), width, tile_a, late, next_panel);
+  }
+}
+
+/// For a narrow product whose operands are both contiguous along k.
+void multiply_by_dots(const Product<float>& p, Range rows, Range columns) {
+  constexpr int group = 8;  // of lines of the longer side, which share the loads of one line of the shorter
+  const bool few_rows = p.m <= p.n;
+  const Range many = few_rows ? columns : rows;
+  const Range few = few_rows ? rows : columns;
+  const Matrix<float> many_lines = few_rows ? p.b.transposed() : p.a;
+  const Matrix<float> few_lines = few_rows ? p.a : p.b.transposed();
+  const float* addend = p.accumulate ? p.c : p.residual;
+  for (int64_t first = many.begin; first < many.end; first += group) {
+    const float* lines[group];
+    unrolled<group>([&](int g) { lines[g] = many_lines.at(std::min(first + g, many.end - 1), 0); });
+    for (int64_t other = few.begin; other < few.end; ++other) {
+      Tile<1, group> tile;
+      for_vectors(p.k, [&](int64_t i, auto part) HWY_ATTR {
+        const Vec shared = part.load(few_lines.at(other, 0) + i);
+        tile.for_each([&](int, int g, Vec& sum) HWY_ATTR { sum = hn::MulAdd(shared, part.load(lines[g] + i), sum); });
+      });
+      float dots[group];
+      tile.for_each([&](int, int g, Vec& sum) HWY_ATTR { dots[g] = p.alpha * sum_of(sum); });
+      for (int64_t line = first; line < std::min(first + group, many.end); ++line) {
+        const int64_t column = few_rows ? line : other;
+        const int64_t at = (few_rows ? other : line) * p.c_stride + column;
+        p.c[at] = dots[line - first] + (p.bias != nullptr ? p.bias[column] : 0) + (addend != nullptr ? addend[at] : 0);
+      }
+    }
+  }
+  activate(p.activation, p.c + rows.begin * p.c_stride + columns.begin, rows.size(), columns.size(), p.c_stride);
+}
+
+void multiply_part(const Product<float>& p, Range rows, Range columns) {
+  if (p.a.column_stride == 1 && p.b.row_stride == 1 && std::min(p.m, p.n) <= max_dot_side && p.k >= 2 * lanes) {
+    return multiply_by_dots(p, rows, columns);
+  }
+  if (p.k <= max_depth && rows.size() * p.k <= block_floats) return multiply_block(p, rows, columns, {0, p.k});
+  const int64_t depth = std::min(max_depth, round_up(ceil_div(p.k, ceil_div(p.k, max_depth)), line_floats));
+  const int64_t max_height = block_floats / depth / tile_rows * tile_rows;
+  const int64_t height = round_up(ceil_div(rows.size(), ceil_div(rows.size(), max_height)), tile_rows);
+  for (int64_t row = rows.begin; row < rows.end; row += height) {
+    for (int64_t term = 0; term < p.k; term += depth) {
+      multiply_block(p, {row, std::min(row + height, rows.end)}, columns, {term, std::min(term + depth, p.k)});
+    }
+  }
+}
+
+}  // namespace
+
+void activate(Activation activation, float* data, int64_t rows, int64_t columns, int64_t stride) {
+  const auto apply = [&](const auto& f) HWY_ATTR {
+    for (int64_t r = 0; r < rows; ++r) map_vectors(columns, data + r * stride, f, data + r * stride);
+  };
+  switch (activation) {
+    case Activation::none: return;
+    case Activation::relu: return apply([](Vec x) HWY_ATTR { return relu(x); });
+    case Activation::gelu: return apply([](Vec x) HWY_ATTR { return gelu(x); });
+    case Activation::gelu_tanh: return apply([](Vec x) HWY_ATTR { return gelu_tanh(x); });
+    case Activation::sigmoid: return apply([](Vec x) HWY_ATTR { return sigmoid(x); });
+    case Activation::tanh: return apply([](Vec x) HWY_ATTR { return tanh(x); });
+    case Activation::swish: return apply([](Vec x) HWY_ATTR { return swish(x); });
+  }
+}
+
+void pack_panel(const Matrix<float>& b, int64_t depth, int64_t columns, float* panel) {
+  const Matrix<float> from = b;  // a copy, which the stores cannot alias
+  if (from.column_stride == 1) {
+    for (int64_t i = 0; i < depth; ++i, panel += panel_width) {
+      const float* row = from.at(i, 0);
+      if (columns == panel_width) {
+        unrolled<tile_vectors>([&](int v) HWY_ATTR { store(load(row + v * lanes), panel + v * lanes); });
+      } else {
+        for_vectors(columns, [&](int64_t j, auto part) HWY_ATTR { store(part.load(row + j), panel + j); });
+      }
+    }
+    return;
+  }
+  const int64_t transposable = from.row_stride == 1 ? depth / lanes * lanes : 0;
+  for (int64_t j = 0; j < columns; j += lanes) {
+    const int64_t count = std::min(lanes, columns - j);
+    for (int64_t i = 0; i < transposable; i += lanes) {
+      const float* corner = from.data + i + j * from.column_stride;
+      Vec square[lanes];
+      unrolled<lanes>([&](int l) HWY_ATTR { square[l] = l < count ? load(corner + l * from.column_stride) : zeros(); });
+      transpose_square(square);
+      unrolled<lanes>([&](int l) HWY_ATTR { store(square[l], panel + (i + l) * panel_width + j); });
+    }
+    for (int64_t i = transposable; i < depth; ++i) {
+      store(zeros(), panel + i * panel_width + j);
+      for (int64_t l = 0; l < count; ++l) panel[i * panel_width + j + l] = *from.at(i, j + l);
+    }
+  }
+}
+
+constexpr ProductKernels kernels{panel_width, multiply_part, pack_panel};
+
+}  // namespace tenon::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tenon {
+
+const ProductKernels& product_kernels() { return *TENON_DISPATCH(kernels); }
+
+}  // namespace tenon
+#endif
