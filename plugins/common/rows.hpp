@@ -1,0 +1,55 @@
+// Reading and combining a table's rows by index: the loops behind every gather and scatter.
+#pragma once
+
+#include <cstddef>
+
+#include "tenon/sdk/tensor_view.hpp"
+
+namespace tenon {
+
+/// The position that an index in [-size, size) stands for. Any other is an error.
+inline int64_t checked_index(int64_t index, int64_t size) {
+  if (index < -size || index >= size) fail("the index ", +index, " is out of range for an axis of size ", +size);
+  return index < 0 ? index + size : index;
+}
+
+/// Applies checked_index to a tensor of any integer type.
+void check_indices(TensorView indices, int64_t size, int64_t* positions);
+
+/// Pairs a table [outer, rows, width] with a list [outer, count, width]: entry e goes with row positions[e].
+struct RowPairs {
+  const int64_t* positions;
+  int64_t count;
+  int64_t rows;
+  int64_t width;
+  int64_t outer = 1;
+};
+
+/// The pairs for indexing one axis of a table.
+inline RowPairs pairs_along(const Shape& table, int64_t axis, const int64_t* positions, int64_t count) {
+  const int at = normalize_axis(axis, table.size());
+  return {positions, count, table[at], table.product(at + 1), table.product(0, at)};
+}
+
+void gather_rows(const RowPairs& pairs, TensorView table, TensorView list);
+
+/// NaN wins a `max` or a `min`.
+enum class Combine { replace, add, multiply, max, min };
+
+/// The types that can be combined. Any type can be replaced.
+inline constexpr TypeSet combinable_types = DType::float32 | DType::float64 | DType::int64 | DType::uint64;
+
+/// Combines each entry into its row. A row takes its entries in their order, whatever the number of threads.
+void scatter_rows(const RowPairs& pairs, Combine combine, TensorView list, TensorView table);
+
+/// Starts loading the first cache lines of a row. The processor's own prefetcher follows longer ones.
+[[gnu::always_inline]] inline void prefetch_row(const void* row, int64_t bytes) {
+  constexpr int64_t line = 64;
+  for (int64_t at = 0; at < std::min(bytes, 4 * line); at += line)
+    __builtin_prefetch(static_cast<const char*>(row) + at);
+}
+
+/// How many rows ahead to prefetch: enough to cover the latency of memory.
+inline constexpr int64_t rows_ahead = 16;
+
+}  // namespace tenon

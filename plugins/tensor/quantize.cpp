@@ -1,0 +1,316 @@
+// Linear quantization: q = saturate(round(x / scale) + zero_point), and x = (q - zero_point) * scale.
+#include <cmath>
+
+#include "plugins/common/index_arithmetic.hpp"
+#include "plugins/tensor/convert.hpp"
+#include "tenon/pack.hpp"
+
+#define HWY_TARGET_INCLUDE "plugins/tensor/quantize.cpp"
+#include "plugins/common/simd-inl.hpp"
+
+// In these loops a scale or a zero point has one element, or with `varies` one for each of x.
+HWY_BEFORE_NAMESPACE();
+namespace tenon::HWY_NAMESPACE {
+namespace {
+
+template <class Part>
+HWY_INLINE Vec parameter(const float* values, bool varies, int64_t i, Part part) {
+  return varies ? part.load(values + i) : splat(*values);
+}
+
+void divide(float* x, int64_t count, const float* scale, bool varies) {
+  for_vectors(count, [&](int64_t i, auto part)
+                         HWY_ATTR { part.store(part.load(x + i) / parameter(scale, varies, i, part), x + i); });
+}
+
+void round_and_shift(float* x, int64_t count, const float* zero, bool varies, float low, float high) {
+  for_vectors(count, [&](int64_t i, auto part) HWY_ATTR {
+    const Vec shifted = hn::Round(part.load(x + i)) + parameter(zero, varies, i, part);
+    part.store(at_most(at_least(shifted, splat(low)), splat(high)), x + i);
+  });
+}
+
+void shift_and_scale(float* x, int64_t count, const float* scale, const float* zero, bool varies) {
+  for_vectors(count, [&](int64_t i, auto part) HWY_ATTR {
+    part.store((part.load(x + i) - parameter(zero, varies, i, part)) * parameter(scale, varies, i, part), x + i);
+  });
+}
+
+/// The least and the greatest of 0 and the elements that are not NaN.
+std::pair<float, float> range_with_zero(const float* x, int64_t count) {
+  Vec low = zeros();
+  Vec high = zeros();
+  for_vectors(count, [&](int64_t i, auto part) HWY_ATTR {
+    low = at_most(low, hn::IfThenElseZero(part.load(x + i) < zeros(), part.load(x + i)));
+    high = at_least(high, hn::IfThenElseZero(part.load(x + i) > zeros(), part.load(x + i)));
+  });
+  return {-max_of(hn::Neg(low)), max_of(high)};
+}
+
+}  // namespace
+}  // namespace tenon::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tenon {
+namespace {
+
+/// Elements pass through float in pieces that stay in the L1 cache.
+constexpr int64_t piece = 1024;
+/// Fewer elements are done faster than another thread starts.
+constexpr int64_t thread_elements = 16384;
+
+constexpr TypeSet float8s = DType::float8e4m3fn | DType::float8e4m3fnuz | DType::float8e5m2 | DType::float8e5m2fnuz;
+constexpr TypeSet quantized_ints = small_ints | DType::int8 | DType::uint8 | DType::int16 | DType::uint16;
+constexpr TypeSet quantized_types = quantized_ints | float8s | DType::float4e2m1;
+constexpr TypeSet real_types = halves | DType::float32;
+
+/// Consecutive elements, as floats, with their parameters.
+struct Piece {
+  float* x;
+  int64_t count;
+  const float* scale;
+  const float* zero;
+  bool varies;
+};
+
+/// Which parameter goes with each element of x, seen as [outer, length, inner].
+struct Granularity {
+  static Granularity whole(int64_t count) { return {1, count, 1, false}; }
+
+  static Granularity of(const Prepare& p) {
+    const Shape shape = p.input(0).shape();
+    if (p.input(1).count() == 1) return whole(shape.product());
+    const int axis = normalize_axis(p.attribute<int64_t>("axis"), shape.size());
+    const auto block = p.attribute<int64_t>("block_size");
+    return {shape[axis], shape.product(axis + 1), std::clamp<int64_t>(block, 1, shape[axis] + 1), block > 0};
+  }
+
+  struct Stretch {
+    int64_t parameter;
+    int64_t count;
+    bool varies;
+  };
+
+  /// From this element on, `count` of them share one parameter or have consecutive ones.
+  Stretch at(int64_t element) const {
+    const int64_t row = element / inner;
+    const int64_t column = element % inner;
+    const int64_t step = row % length;
+    if (!blocked) return inner == 1 ? Stretch{step, length - step, true} : Stretch{step, inner - column, false};
+    const int64_t first = (row / length * ceil_div(length, block) + step / block) * inner;
+    if (inner == 1) return {first, std::min(block - step % block, length - step), false};
+    return {first + column, inner - column, true};
+  }
+
+  int64_t length;
+  int64_t inner;
+  int64_t block;
+  bool blocked;
+};
+
+/// Converts x to float piece by piece, lets `change` work on each, and converts them to y's type.
+void map_pieces(TensorView x, TensorView y, const Granularity& granularity, const float* scales, const float* zeros,
+                const Converter& write, const std::function<void(const Piece&)>& change) {
+  const Converter read(x.dtype(), DType::float32);
+  const int64_t x_size = size_of(x.dtype());
+  const int64_t y_size = size_of(y.dtype());
+  parallel_for(x.count(), thread_elements, [&](int64_t begin, int64_t end) {
+    float values[piece];
+    for (int64_t start = begin; start < end; start += piece) {
+      const int64_t count = std::min(piece, end - start);
+      read(x.raw() + start * x_size, count, values);
+      for (int64_t done = 0; done < count;) {
+        const auto [parameter, length, varies] = granularity.at(start + done);
+        change({values + done, std::min(length, count - done), scales + parameter, zeros + parameter, varies});
+        done += length;
+      }
+      write(values, count, y.raw() + start * y_size);
+    }
+  });
+}
+
+/// The kernel of an op with the inputs x, scale and zero point.
+Run prepare_pieces(Prepare& p, Narrowing narrowing, std::function<void(const Piece&)> change) {
+  const Granularity granularity = Granularity::of(p);
+  const Converter write(DType::float32, p.output(0).dtype(), narrowing);
+  const int64_t count = p.input(1).count();
+  const auto scales = p.scratch<float>(count);
+  const auto zeros = p.scratch<float>(count);
+  return [=, change = std::move(change)](Call& call) {
+    Converter(call.input(1).dtype(), DType::float32)(call.input(1), scales(call));
+    if (call.input(2)) {
+      Converter(call.input(2).dtype(), DType::float32)(call.input(2), zeros(call));
+    } else {
+      std::fill_n(zeros(call), count, 0.0F);
+    }
+    map_pieces(call.input(0), call.output(0), granularity, scales(call), zeros(call), write, change);
+  };
+}
+
+void infer_pieces(Infer& c) {
+  like_input(c);
+  const auto block = c.attribute<int64_t>("block_size");
+  require(block >= 0, "block_size is negative: ", block);
+  if (c.input(1).count() == 1) {
+    require(!c.input(2) || c.input(2).count() == 1, "the scale has one element, but the zero point has more");
+    return;
+  }
+  Dims expected = c.input(0).dims();
+  Dim& length = expected[c.attribute<int64_t>("axis")];
+  if (block > 0) length = (length + (block - 1)) / block;
+  if (block == 0) expected = {length};
+  c.expect(1, "the scale", expected);
+  c.expect(2, "the zero point", expected);
+}
+
+/// An attribute that names one of these types, or is 0 for `fallback`.
+DType type_attribute(const Signature& node, const char* name, TypeSet allowed, DType fallback) {
+  const DType dtype = node.attribute<int64_t>(name) == 0 ? fallback : node.attribute<DType>(name);
+  require(allowed.contains(dtype), name, " is ", dtype, ", but one of ", allowed, " is expected");
+  return dtype;
+}
+
+void infer_quantize(Infer& c) {
+  const TypeSet allowed = c.input(2) ? TypeSet(c.input(2).dtype()) : quantized_types;
+  c.set_dtype(0, type_attribute(c, "output_dtype", allowed, c.input(2) ? c.input(2).dtype() : DType::uint8));
+  infer_pieces(c);
+}
+
+Run prepare_quantize(Prepare& p) {
+  const DType dtype = p.output(0).dtype();
+  const DType scale_type = p.input(1).dtype();
+  const DType precision =
+      type_attribute(p, "precision", real_types, real_types.contains(scale_type) ? scale_type : DType::float32);
+  const Converter narrow(DType::float32, precision);
+  const Converter widen(precision, DType::float32);
+  const std::pair<float, float> range = integer_range(dtype);
+  return prepare_pieces(p, {p.attribute<bool>("saturate")}, [=](const Piece& at) {
+    TENON_DISPATCH(divide)(at.x, at.count, at.scale, at.varies);
+    if (precision != DType::float32) {
+      uint16_t rounded[piece];
+      narrow(at.x, at.count, rounded);
+      widen(rounded, at.count, at.x);
+    }
+    if (quantized_ints.contains(dtype)) {
+      TENON_DISPATCH(round_and_shift)(at.x, at.count, at.zero, at.varies, range.first, range.second);
+    } else {
+      for (int64_t i = 0; i < at.count; ++i) at.x[i] += at.zero[at.varies ? i : 0];
+    }
+  });
+}
+
+void infer_dequantize(Infer& c) {
+  c.set_dtype(0, type_attribute(c, "output_dtype", real_types, c.input(1).dtype()));
+  infer_pieces(c);
+}
+
+// Only the scale is a real number: its gradient is the sum of dy * (x - zero_point) over the elements that share it.
+void dequantize_gradient(Gradient& g) {
+  const Value x = g.input(0);
+  const Value scale = g.input(1);
+  g.zero(0);
+  g.zero(2);
+  if (!g.needs(1)) return;
+  const Value centred = emit("DequantizeLinear", {x, full_like(scale, 1), g.input(2)}, g.attributes());
+  const Value products = cast(g.output_grad(0) * centred, scale.dtype());
+  if (scale.has_shape() && scale.count() == 1) return g.set(1, expand(reduce("ReduceSum", products), shape_of(scale)));
+  const int axis = normalize_axis(g.attribute<int64_t>("axis"), x.rank());
+  if (const auto block = g.attribute<int64_t>("block_size"); block > 0) {
+    return g.set(1, gather_grad(products, iota(axis_size(x, axis)) / ints({block}), scale, axis));
+  }
+  g.set(1, as_vector(sum_like(products, along_axis(scale, x.rank() - 1 - axis))));
+}
+
+Run prepare_dequantize(Prepare& p) {
+  return prepare_pieces(p, {}, [](const Piece& at) {
+    TENON_DISPATCH(shift_and_scale)(at.x, at.count, at.scale, at.zero, at.varies);
+  });
+}
+
+constexpr float byte_max = 255;
+
+Values expand_dynamic_quantize(Rule& r) {
+  const Value x = r.input(0);
+  const Value zero = scalar(DType::float32, 0);
+  const Value low = emit("Min", {reduce("ReduceMin", x), zero});
+  const Value span = emit("Max", {reduce("ReduceMax", x), zero}) - low;
+  const Value scale = where(span > 0, span / byte_max, 1.0);
+  const Value zero_point = emit("QuantizeLinear", {-low, scale});
+  return {emit("QuantizeLinear", {x, scale, zero_point}), scale, zero_point};
+}
+
+Run prepare_dynamic_quantize(Prepare& p) {
+  const auto ranges = p.scratch<std::pair<float, float>>(thread_count());
+  return [ranges, threads = thread_count()](Call& call) {
+    const TensorView x = call.input(0);
+    std::fill_n(ranges(call), threads, std::pair(0.0F, 0.0F));
+    parallel_for(x.count(), thread_elements, [&](int64_t begin, int64_t end, int thread) {
+      ranges(call)[thread] = TENON_DISPATCH(range_with_zero)(x.data<float>() + begin, end - begin);
+    });
+    float low = 0;
+    float high = 0;
+    for (int thread = 0; thread < threads; ++thread) {
+      low = std::min(low, ranges(call)[thread].first);
+      high = std::max(high, ranges(call)[thread].second);
+    }
+    const float scale = high > low ? (high - low) / byte_max : 1;
+    const float zero = std::nearbyint(std::fmin(-low / scale, byte_max));
+    *call.out<float>(1) = scale;
+    *call.out<uint8_t>(2) = static_cast<uint8_t>(zero);
+    const Converter write(DType::float32, DType::uint8);
+    map_pieces(x, call.output(0), Granularity::whole(x.count()), &scale, &zero, write, [](const Piece& at) {
+      TENON_DISPATCH(divide)(at.x, at.count, at.scale, false);
+      TENON_DISPATCH(round_and_shift)(at.x, at.count, at.zero, false, 0, byte_max);
+    });
+  };
+}
+
+Op with_granularity(const Op& op) {
+  return op.attribute("axis", 1).attribute("block_size", 0).attribute("output_dtype", 0);
+}
+
+}  // namespace
+
+TENON_OPS(pack) {
+  with_granularity(pack.op("QuantizeLinear", 10))
+      .doc("y = saturate(round(x / y_scale) + y_zero_point), with parameters per tensor, axis or block.")
+      .input("x", "T1")
+      .input("y_scale", real_types | DType::int32 | DType::float8e8m0, param::setting)
+      .input("y_zero_point", quantized_types, param::optional | param::setting)
+      .output("y", quantized_types)
+      .type("T1", real_types | DType::int32)
+      .attribute("saturate", 1)
+      .attribute("precision", 0)
+      .shape(infer_quantize)
+      .gradient(zero_gradient)
+      .kernel(real_types | DType::int32, prepare_quantize);
+
+  with_granularity(pack.op("DequantizeLinear", 10))
+      .doc("y = (x - x_zero_point) * x_scale, with parameters per tensor, axis or block.")
+      .input("x", "T1", param::setting)
+      .input("x_scale", real_types | DType::float8e8m0, param::setting)
+      .input("x_zero_point", "T1", param::optional | param::setting)
+      .output("y", real_types)
+      .type("T1", quantized_types | DType::int32)
+      .shape(infer_dequantize)
+      .gradient(dequantize_gradient)
+      .kernel(quantized_types | DType::int32, prepare_dequantize);
+
+  pack.op("DynamicQuantizeLinear", 11)
+      .doc("Quantizes to uint8 with the scale and zero point that cover x's range and 0.")
+      .input("x", DType::float32)
+      .output("y", DType::uint8)
+      .output("y_scale", DType::float32)
+      .output("y_zero_point", DType::uint8)
+      .shape([](Infer& c) {
+        c.set(1, {});
+        c.set(2, {});
+        like_input(c);
+      })
+      .expansion(expand_dynamic_quantize)
+      .kernel(DType::float32, prepare_dynamic_quantize);
+}
+
+}  // namespace tenon
+#endif
