@@ -1,0 +1,121 @@
+// Comparisons, logic, bit operations and selection.
+#include <limits>
+
+#include "plugins/math/elementwise.hpp"
+
+namespace tenon {
+namespace {
+
+template <class F>
+Loops ordered_loops(F formula) {
+  return loops<2, float, double, int64_t, uint64_t>(formula);
+}
+
+void define_comparisons(const Pack& pack) {
+  const BinarySignature ordering{.types = numbers, .compares = true};
+  const auto equals = [](auto a, auto b) { return a == b; };
+  binary(pack, "Equal", 7, "A == B", {.types = numbers | DType::boolean, .compares = true},
+         ordered_loops(equals) + loops<2, bool>(equals));
+  binary(pack, "Less", 7, "A < B", ordering, ordered_loops([](auto a, auto b) { return a < b; }));
+  binary(pack, "Greater", 7, "A > B", ordering, ordered_loops([](auto a, auto b) { return a > b; }));
+  binary(pack, "LessOrEqual", 12, "A <= B", ordering, ordered_loops([](auto a, auto b) { return a <= b; }));
+  binary(pack, "GreaterOrEqual", 12, "A >= B", ordering, ordered_loops([](auto a, auto b) { return a >= b; }));
+}
+
+/// A test of each float. Those of 8 bits are tested as float32.
+template <class F>
+Op float_test(const Pack& pack, const char* name, int since, Parameters (*parameters)(const AttributeReader&),
+              F formula) {
+  return elementwise(pack, name, since, with_parameters(parameters, loops<1, float, double>(formula)))
+      .type("T1", floats | DType::float8e4m3fn | DType::float8e4m3fnuz | DType::float8e5m2 | DType::float8e5m2fnuz)
+      .input("X", "T1")
+      .output("Y", DType::boolean)
+      .simplify([name](Rule& r) -> Values {
+        if (floats.contains(r.input(0).dtype())) return {};
+        return emit(name, {cast(r.input(0), DType::float32)}, r.attributes());
+      });
+}
+
+/// The values that IsInf looks for. Nothing equals NaN.
+Parameters read_infinities(const AttributeReader& node) {
+  using Limits = std::numeric_limits<double>;
+  return {node.attribute<bool>("detect_negative") ? -Limits::infinity() : Limits::quiet_NaN(),
+          node.attribute<bool>("detect_positive") ? Limits::infinity() : Limits::quiet_NaN()};
+}
+
+Parameters read_direction(const AttributeReader& node) {
+  const auto direction = node.attribute<std::string_view>("direction");
+  require(direction == "LEFT" || direction == "RIGHT", "direction is '", direction, "', but LEFT or RIGHT is expected");
+  return {direction == "LEFT" ? 1.0 : 0.0};
+}
+
+template <class F>
+void define_bit_operation(const Pack& pack, const char* logical, const char* logical_doc, const char* bitwise,
+                          const char* bitwise_doc, F formula) {
+  binary(pack, logical, 7, logical_doc, {DType::boolean}, loops<2, bool>(formula));
+  binary(pack, bitwise, 18, bitwise_doc, {integers}, wrapping_loops<2>(formula));
+}
+
+void define_bit_operations(const Pack& pack) {
+  define_bit_operation(pack, "And", "Whether both are true.", "BitwiseAnd", "The bits that are set in both.",
+                       []<class T>(T a, T b) -> T { return a & b; });
+  define_bit_operation(pack, "Or", "Whether either is true.", "BitwiseOr", "The bits that are set in either.",
+                       []<class T>(T a, T b) -> T { return a | b; });
+  define_bit_operation(pack, "Xor", "Whether exactly one is true.", "BitwiseXor",
+                       "The bits that are set in exactly one.", []<class T>(T a, T b) -> T { return a ^ b; });
+  unary(pack, "Not", 1, x_to_y, DType::boolean, loops<1, bool>([](uint8_t x) { return x == 0; }))
+      .doc("Whether X is false.");
+  unary(pack, "BitwiseNot", 18, x_to_y, integers, wrapping_loops<1>([](auto x) { return ~x; })).doc("Flips every bit.");
+
+  const auto shift = [](uint64_t x, uint64_t by, Parameters p) {
+    return by >= 64 ? 0 : p.alpha != 0 ? x << by : x >> by;
+  };
+  elementwise(pack, "BitShift", 11,
+              with_parameters(read_direction, typed_loop(DType::int64 | DType::uint64, loop_of<2, uint64_t>(shift))))
+      .doc("Shifts X by Y bits; those that leave are lost.")
+      .type("T", unsigned_ints)
+      .input("X", "T")
+      .input("Y", "T")
+      .output("Z", "T")
+      .required<std::string>("direction");
+}
+
+/// Where's loop for all elements of the size of T.
+template <class T>
+Loops selection_loop() {
+  TypeSet types;
+  for (const DType dtype : any_type.members()) {
+    if (size_of(dtype) == sizeof(T)) types = types | dtype;
+  }
+  const auto select = [](uint8_t condition, T x, T y) { return condition != 0 ? x : y; };
+  return typed_loop(types, vectorized<T, map_elements<decltype(select), bool, T, T>>());
+}
+
+}  // namespace
+
+TENON_OPS(pack) {
+  define_comparisons(pack);
+  define_bit_operations(pack);
+
+  float_test(pack, "IsNaN", 9, nullptr, [](auto x) { return x != x; }).doc("Whether X is not a number.");
+  float_test(pack, "IsInf", 10, read_infinities, [](auto x, Parameters p) { return x == p.alpha || x == p.beta; })
+      .doc("Whether X is infinite, with one of the signs asked for.")
+      .attribute("detect_negative", 1)
+      .attribute("detect_positive", 1);
+
+  elementwise(
+      pack, "Where", 9,
+      selection_loop<uint8_t>() + selection_loop<uint16_t>() + selection_loop<float>() + selection_loop<uint64_t>())
+      .doc("X where the condition holds, and elsewhere Y.")
+      .type("T", any_type)
+      .input("condition", DType::boolean)
+      .input("X", "T", param::broadcasts)
+      .input("Y", "T", param::broadcasts)
+      .output("output", "T")
+      .gradient([](Gradient& g) {
+        g.set(1, where(g.input(0), g.output_grad(0), 0));
+        g.set(2, where(g.input(0), 0, g.output_grad(0)));
+      });
+}
+
+}  // namespace tenon

@@ -1,0 +1,136 @@
+// MatMul and Gemm.
+#include <cmath>
+
+#include "plugins/math/batched_product.hpp"
+#include "plugins/math/rules.hpp"
+
+namespace tenon {
+namespace {
+
+constexpr TypeSet product_types = floats | DType::int32 | DType::int64 | DType::uint32 | DType::uint64;
+
+Value matmul(Value a, Value b) { return emit("MatMul", {a, b}); }
+
+/// All the rows of a stack of matrices, as one matrix.
+Value stack_rows(Value x) { return x.rank() == 2 ? x : emit("Flatten", {x}, {{"axis", x.rank() - 1}}); }
+
+void matmul_gradient(Gradient& g) {
+  // Vectors become matrices.
+  const bool row = g.input(0).rank() == 1;
+  const bool column = g.input(1).rank() == 1;
+  const Value a = row ? unsqueeze(g.input(0), {0}) : g.input(0);
+  const Value b = column ? unsqueeze(g.input(1), {1}) : g.input(1);
+  Value dy = g.output_grad(0);
+  if (column) dy = unsqueeze(dy, {-1});
+  if (row) dy = unsqueeze(dy, {-2});
+
+  if (g.needs(0)) {
+    const Value da = matmul(dy, transpose_matrices(b));
+    g.set(0, b.rank() == 2 && !row ? da : sum_like(da, g.input(0)));
+  }
+  if (g.needs(1)) {
+    // A matrix that the whole batch shares gets its gradient from one product.
+    const Value db = b.rank() == 2 ? matmul(transpose_matrices(stack_rows(a)), stack_rows(dy))
+                                   : sum_like(matmul(transpose_matrices(a), dy), b);
+    g.set(1, column ? squeeze(db, {1}) : db);
+  }
+}
+
+template <class T>
+Run prepare_matmul(Prepare& p) {
+  return [batch = ProductBatch(p.input(0).shape(), p.input(1).shape())](Call& call) {
+    multiply_batch<T>(batch, {.m = batch.m,
+                              .n = batch.n,
+                              .k = batch.k,
+                              .a = {call.in<T>(0), batch.k},
+                              .b = {call.in<T>(1), batch.n},
+                              .c = call.out<T>(0),
+                              .c_stride = batch.n});
+  };
+}
+
+/// Sums wrap around, so signed and unsigned integers have the same bits.
+Run prepare_integer_matmul(Prepare& p) {
+  return [batch = ProductBatch(p.input(0).shape(), p.input(1).shape())](Call& call) {
+    const int64_t rows_per_thread = ceil_div(1 << 14, batch.n * batch.k + 1);
+    parallel_for(batch.count() * batch.m, rows_per_thread, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const ProductBatch::Pair pair = batch.pairs[row / batch.m];
+        const uint64_t* a = call.input(0).raw<uint64_t>() + (pair.a * batch.m + row % batch.m) * batch.k;
+        const uint64_t* b = call.input(1).raw<uint64_t>() + pair.b * batch.k * batch.n;
+        uint64_t* c = call.output(0).raw<uint64_t>() + row * batch.n;
+        std::fill_n(c, batch.n, 0);
+        for (int64_t i = 0; i < batch.k; ++i) {
+          for (int64_t j = 0; j < batch.n; ++j) c[j] += a[i] * b[i * batch.n + j];
+        }
+      }
+    });
+  };
+}
+
+/// A Transpose, even one that moves nothing, refuses any other rank than 2.
+Value gemm_operand(Value x, const char* name, bool transposed) {
+  require(!x.has_rank() || x.rank() == 2, name, " has rank ", x.has_rank() ? x.rank() : 0,
+          ", but a matrix is expected");
+  if (transposed) return transpose(x, {1, 0});
+  return x.has_rank() ? x : transpose(x, {0, 1});
+}
+
+Values expand_gemm(Rule& r) {
+  const auto alpha = r.attribute<double>("alpha");
+  const auto beta = r.attribute<double>("beta");
+  const DType dtype = r.input(0).dtype();
+  // Integers stay exact unless a factor has a fraction.
+  const bool whole = integers.contains(dtype) && alpha == std::trunc(alpha) && beta == std::trunc(beta);
+  const DType inner = whole ? dtype : working_type(dtype);
+  const auto scaled = [](Value x, double factor) { return factor == 1 ? x : x * factor; };
+
+  const Value a = gemm_operand(cast(r.input(0), inner), "A", r.attribute<bool>("transA"));
+  const Value b = gemm_operand(cast(r.input(1), inner), "B", r.attribute<bool>("transB"));
+  const Value product = scaled(matmul(a, b), alpha);
+  const Value c = r.input(2);
+  if (!c || beta == 0) return cast(product, dtype);
+  const Value sum = product + scaled(cast(c, inner), beta);
+  if (c.has_rank()) {
+    require(!differs(sum.dims(), product.dims()), "C has the shape ", c.dims(), ", which does not broadcast to ",
+            product.dims());
+  }
+  return cast(sum, dtype);
+}
+
+Op define_gemm(const Pack& pack, int since) {
+  return pack.op("Gemm", since)
+      .doc("alpha A B + beta C, where A and B may be transposed first.")
+      .type("T", product_types)
+      .input("A", "T")
+      .input("B", "T")
+      .input("C", "T", param::optional)
+      .output("Y", "T")
+      .attribute("alpha", 1.0F)
+      .attribute("beta", 1.0F)
+      .attribute("transA", 0)
+      .attribute("transB", 0)
+      .expansion(expand_gemm);
+}
+
+}  // namespace
+
+TENON_OPS(pack) {
+  pack.op("MatMul", 1)
+      .doc("The matrix product, over broadcast stacks of matrices.")
+      .traits(trait::widens_ints)
+      .type("T", product_types)
+      .input("A", "T")
+      .input("B", "T")
+      .output("Y", "T")
+      .shape([](Infer& c) { c.set(0, product_dims(c.input(0).dims(), c.input(1).dims())); })
+      .gradient(matmul_gradient)
+      .kernel(DType::float32, prepare_matmul<float>)
+      .kernel(DType::float64, prepare_matmul<double>)
+      .kernel(DType::int64 | DType::uint64, prepare_integer_matmul);
+
+  define_gemm(pack, 6).attribute("broadcast", 0);
+  define_gemm(pack, 7);
+}
+
+}  // namespace tenon

@@ -1,0 +1,16 @@
+// The one mechanism behind sums, products, minima and maxima over any set of axes.
+#pragma once
+
+#include "tenon/pack.hpp"
+
+namespace tenon {
+
+enum class Reducer { sum, mean, product, minimum, maximum };
+
+/// The element types that it has kernels for.
+inline constexpr TypeSet reducible_types = DType::float32 | DType::float64 | DType::int64 | DType::uint64;
+
+/// The kernel that reduces input 0 into output 0. `kept` is the input's shape with 1 on each reduced axis.
+Run prepare_reduction(Prepare& p, Reducer reducer, const Shape& kept);
+
+}  // namespace tenon
