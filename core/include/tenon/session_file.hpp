@@ -1,0 +1,92 @@
+// Session files, and the same settings given in Python or C++. docs/session-file.md has their meanings.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tenon/training.hpp"
+
+namespace tenon {
+
+/// A file of named arrays, or with a `name` the file of that one array.
+struct ArraySource {
+  std::string name;
+  std::filesystem::path file;
+};
+
+/// The keys under `data:`.
+struct DataOptions {
+  std::vector<ArraySource> train;
+  std::vector<ArraySource> validation;
+  int64_t batch_size = 0;  ///< 0: every step gets the arrays whole
+  bool shuffle = true;
+  bool drop_last = false;
+  Setting batch_axis;  ///< {input: axis}
+};
+
+struct Schedule {
+  enum class Type { constant, linear, cosine, step };
+
+  /// What multiplies the learning rate when `done` of `total` steps are done.
+  double factor(int64_t done, int64_t total) const;
+  bool needs_total() const { return type == Type::linear || type == Type::cosine; }
+
+  Type type = Type::constant;
+  int64_t warmup_steps = 0;
+  int64_t step_size = 1;
+  double gamma = 0.1;
+};
+
+/// `best:` and `early_stopping:`, which follow one validation result.
+struct Monitor {
+  std::string metric;  ///< "val_loss"; empty if neither key is given
+  bool maximize = false;
+  int64_t patience = 0;  ///< 0: never stop early
+  double min_delta = 0;
+};
+
+/// The keys under `train:` that drive the loop.
+struct LoopOptions {
+  Schedule schedule;
+  int64_t epochs = 1;
+  int64_t steps = 0;  ///< 0: as many as the epochs take
+  int64_t accumulate = 1;
+  int64_t validate_every = 0;    ///< steps; 0: after each epoch
+  int64_t checkpoint_every = 0;  ///< steps; 0: by the clock
+  int64_t checkpoints_kept = 2;
+  Monitor monitor;
+};
+
+/// Checked settings. What depends on the model or the packs is checked by the session that reads it.
+struct SessionFile {
+  explicit SessionFile(Setting tree = {});
+  /// `overrides` are written "train.optimizer.lr=0.1".
+  static SessionFile load(const std::filesystem::path& file, const std::vector<std::string>& overrides = {});
+
+  /// Loads `model`, which must be given.
+  Model load_model() const;
+
+  Setting settings;  ///< as they were written
+  std::filesystem::path model;
+  std::filesystem::path output;  ///< empty: training writes nothing
+  SessionOptions options;
+  TrainingOptions training;
+  DataOptions data;
+  LoopOptions loop;
+};
+
+/// Whether the name ends in .yaml or .yml.
+bool is_session_file(const std::filesystem::path& file);
+
+/// A session file's settings, not yet checked, with its paths made relative to the current folder.
+Setting read_session_file(const std::filesystem::path& file);
+
+/// Applies one "KEY.PATH=VALUE".
+void set_assignment(Setting& tree, std::string_view assignment);
+
+/// Sets a key of the top level, of `train` or of `data`, by its name alone.
+void set_keyword(Setting& tree, const std::string& name, Setting value);
+
+}  // namespace tenon

@@ -1,0 +1,284 @@
+#include "tenon/session_file.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <numbers>
+
+#include "core/session/yaml.hpp"
+#include "core/support/files.hpp"
+#include "core/support/text.hpp"
+
+namespace tenon {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::vector<std::string>;
+
+const Names top_keys = {"model",     "plugins",  "device", "fallback", "threads", "seed",  "optimize",
+                        "precision", "replicas", "data",   "train",    "options", "output"};
+const Names data_keys = {"train", "validation", "batch_size", "shuffle", "drop_last", "batch_axis"};
+const Names train_keys = {"loss",           "optimizer",  "schedule",  "epochs", "steps",          "accumulate",
+                          "clip_grad_norm", "init",       "freeze",    "trainable", "metrics",     "checkpoint",
+                          "validate_every", "recompute",  "best",      "early_stopping"};
+
+// Far above any machine, and low enough that a slip of the finger does not exhaust the system's threads.
+constexpr int64_t max_threads = 1024;
+// Keeps products of counts within 64 bits.
+constexpr int64_t max_count = int64_t{1} << 40;
+
+bool contains(const Names& names, std::string_view name) { return std::ranges::find(names, name) != names.end(); }
+
+Setting* find_entry(Setting& map, std::string_view key) {
+  const auto found = std::ranges::find(map.items, key, &Setting::key);
+  return found == map.items.end() ? nullptr : &*found;
+}
+
+/// Gives settings that came from no file their key path as their place.
+void label(Setting& setting, const std::string& path) {
+  if (setting.where.empty()) setting.where = path.empty() ? "settings" : path;
+  for (size_t i = 0; i < setting.items.size(); ++i) {
+    Setting& item = setting.items[i];
+    const bool in_list = setting.kind == Setting::Kind::list;
+    label(item, in_list ? text(path, "[", i, "]") : path.empty() ? item.key : text(path, ".", item.key));
+  }
+}
+
+void read_count(const Setting& setting, int64_t& count, int64_t least = 1, int64_t most = max_count) {
+  if (!setting) return;
+  count = setting.as_integer();
+  if (count < least) setting.refuse(text("is ", setting.text, "; expected at least ", least));
+  if (count > most) setting.refuse(text("is ", setting.text, "; expected at most ", most));
+}
+
+void read_amount(const Setting& setting, double& amount) {
+  if (!setting) return;
+  amount = setting.as_real();
+  if (!std::isfinite(amount) || amount < 0) setting.refuse(text("is ", setting.text, "; expected 0 or more"));
+}
+
+void read_flag(const Setting& setting, bool& flag) {
+  if (setting) flag = setting.as_boolean();
+}
+
+/// The position among `choices`; the first is the default.
+size_t read_choice(const Setting& setting, const Names& choices) {
+  if (!setting) return 0;
+  const std::string chosen = lowercase(setting.as_string());
+  if (!contains(choices, chosen)) setting.refuse(text("'", setting.text, "' is unknown", suggest(chosen, choices)));
+  return std::ranges::find(choices, chosen) - choices.begin();
+}
+
+fs::path read_path(const Setting& setting) {
+  if (!setting) return {};
+  if (setting.as_string().empty()) setting.refuse("is empty; expected a path");
+  const char* home = std::getenv("HOME");
+  return home != nullptr && setting.text.starts_with("~/") ? home + setting.text.substr(1) : setting.text;
+}
+
+/// Lets `key: value` stand for `key: {main_key: value}`.
+Setting as_map(const Setting& setting, const std::string& main_key) {
+  if (setting.kind != Setting::Kind::scalar) return setting;
+  Setting map = Setting::map({{main_key, setting}});
+  map.where = setting.where;
+  return map;
+}
+
+SessionOptions read_options(const Setting& tree) {
+  SessionOptions options;
+  for (const Setting& folder : tree["plugins"].as_list()) options.plugins.push_back(read_path(folder));
+  if (tree["device"]) options.device = lowercase(tree["device"].as_string());
+  options.allow_fallback = read_choice(tree["fallback"], {"warn", "error"}) == 0;
+  int64_t threads = 0;
+  read_count(tree["threads"], threads, 0, max_threads);
+  options.threads = static_cast<int>(threads);
+  if (tree["seed"]) options.seed = static_cast<uint64_t>(tree["seed"].as_integer());
+  read_flag(tree["optimize"], options.optimize);
+  options.pack_options = tree["options"];
+
+  if (read_choice(tree["precision"], {"fp32", "bf16"}) != 0) tree["precision"].refuse("bf16 is not supported; use fp32");
+  int64_t replicas = 1;
+  read_count(tree["replicas"], replicas);
+  if (replicas > 1) tree["replicas"].refuse(text(replicas, " replicas are not supported; use 1"));
+  return options;
+}
+
+std::vector<ArraySource> read_sources(const Setting& setting) {
+  const bool named = setting.kind == Setting::Kind::map;
+  std::vector<ArraySource> sources;
+  for (const Setting& file : named ? setting.items : setting.as_list()) {
+    if (!file) file.refuse("is empty; expected a path");
+    sources.push_back({named ? file.key : "", read_path(file)});
+  }
+  return sources;
+}
+
+DataOptions read_data(const Setting& tree) {
+  tree.allow_only(data_keys);
+  DataOptions data{read_sources(tree["train"]), read_sources(tree["validation"])};
+  read_count(tree["batch_size"], data.batch_size);
+  read_flag(tree["shuffle"], data.shuffle);
+  read_flag(tree["drop_last"], data.drop_last);
+  data.batch_axis = tree["batch_axis"];
+  return data;
+}
+
+Schedule read_schedule(const Setting& tree) {
+  tree.allow_only({"type", "warmup_steps", "step_size", "gamma"});
+  Schedule schedule;
+  schedule.type = static_cast<Schedule::Type>(read_choice(tree["type"], {"constant", "linear", "cosine", "step"}));
+  read_count(tree["warmup_steps"], schedule.warmup_steps, 0);
+  read_count(tree["step_size"], schedule.step_size);
+  read_amount(tree["gamma"], schedule.gamma);
+  if (schedule.type == Schedule::Type::step) {
+    if (!tree["step_size"]) tree.refuse("the type 'step' needs step_size");
+  } else {
+    for (const char* key : {"step_size", "gamma"}) {
+      if (tree[key]) tree[key].refuse("only the type 'step' takes this");
+    }
+  }
+  return schedule;
+}
+
+Monitor read_monitor(const Setting& train) {
+  const Setting best = as_map(train["best"], "metric");
+  const Setting stopping = as_map(train["early_stopping"], "patience");
+  best.allow_only({"metric", "mode"});
+  stopping.allow_only({"patience", "min_delta"});
+  if (!best && !stopping) return {};
+
+  Names results = {"val_loss"};
+  for (const Setting& metric : train["metrics"].as_list()) results.push_back("val_" + lowercase(metric.as_string()));
+  Monitor monitor{results[read_choice(best["metric"], results)]};
+  monitor.maximize = best["mode"] ? read_choice(best["mode"], {"min", "max"}) == 1 : monitor.metric != "val_loss";
+  if (stopping && !stopping["patience"]) stopping.refuse("needs patience");
+  read_count(stopping["patience"], monitor.patience);
+  read_amount(stopping["min_delta"], monitor.min_delta);
+  return monitor;
+}
+
+LoopOptions read_loop(const Setting& train) {
+  LoopOptions loop{read_schedule(as_map(train["schedule"], "type"))};
+  if (train["epochs"] && train["steps"]) train["steps"].refuse("epochs is given too; expected one of the two");
+  read_count(train["epochs"], loop.epochs);
+  read_count(train["steps"], loop.steps);
+  read_count(train["accumulate"], loop.accumulate);
+  read_count(train["validate_every"], loop.validate_every);
+  train["checkpoint"].allow_only({"every", "keep"});
+  read_count(train["checkpoint"]["every"], loop.checkpoint_every);
+  read_count(train["checkpoint"]["keep"], loop.checkpoints_kept);
+  loop.monitor = read_monitor(train);
+  return loop;
+}
+
+void anchor_paths(Setting* setting, const fs::path& folder) {
+  if (setting == nullptr) return;
+  if (setting->kind == Setting::Kind::scalar) setting->text = (folder / read_path(*setting)).string();
+  for (Setting& item : setting->items) anchor_paths(&item, folder);
+}
+
+/// `origin` goes before the key path in the place of each setting that this makes.
+void set(Setting& tree, const std::string& key_path, Setting value, const std::string& origin) {
+  Setting* at = &tree;
+  for (size_t first = 0, dot = 0; dot != std::string::npos; first = dot + 1) {
+    dot = key_path.find('.', first);
+    const std::string key = key_path.substr(first, dot - first);
+    if (!*at) at->kind = Setting::Kind::map;
+    require(at->kind == Setting::Kind::map, origin, key_path, ": ", at->key, " has no keys");
+    // A new length replaces the old one in either unit.
+    if (at->key == "train" && value && (key == "epochs" || key == "steps")) {
+      std::erase_if(at->items, [](const Setting& entry) { return entry.key == "epochs" || entry.key == "steps"; });
+    }
+    Setting* entry = find_entry(*at, key);
+    if (entry == nullptr) {
+      entry = &at->items.emplace_back();
+      entry->key = key;
+      entry->where = origin + key_path.substr(0, dot);
+    }
+    at = entry;
+  }
+  value.key = at->key;
+  value.where = origin + key_path;
+  *at = std::move(value);
+}
+
+}  // namespace
+
+double Schedule::factor(int64_t done, int64_t total) const {
+  if (done < warmup_steps) return static_cast<double>(done) / warmup_steps;
+  const int64_t since = done - warmup_steps;
+  const double progress = std::min(1.0, static_cast<double>(since) / std::max<int64_t>(total - warmup_steps, 1));
+  const int64_t decays = since / step_size;
+  switch (type) {
+    case Type::linear: return 1 - progress;
+    case Type::cosine: return (1 + std::cos(std::numbers::pi * progress)) / 2;
+    case Type::step: return std::pow(gamma, decays);
+    default: return 1;
+  }
+}
+
+SessionFile::SessionFile(Setting tree) : settings(std::move(tree)) {
+  label(settings, "");
+  settings.allow_only(top_keys);
+  const Setting& train = settings["train"];
+  train.allow_only(train_keys);
+  model = read_path(settings["model"]);
+  output = read_path(settings["output"]);
+  options = read_options(settings);
+  data = read_data(settings["data"]);
+  loop = read_loop(train);
+  training.loss = train["loss"];
+  training.optimizer = as_map(train["optimizer"], "type");
+  training.init = train["init"];
+  training.freeze = train["freeze"];
+  training.trainable = train["trainable"];
+  training.metrics = train["metrics"];
+  training.clip_grad_norm = train["clip_grad_norm"];
+  training.recompute = train["recompute"];
+}
+
+SessionFile SessionFile::load(const fs::path& file, const std::vector<std::string>& overrides) {
+  Setting tree = read_session_file(file);
+  for (const std::string& assignment : overrides) set_assignment(tree, assignment);
+  return SessionFile(std::move(tree));
+}
+
+Model SessionFile::load_model() const {
+  if (model.empty()) settings.refuse("the key 'model' is missing");
+  return Model::load(model);
+}
+
+bool is_session_file(const fs::path& file) { return contains({".yaml", ".yml"}, lowercase(file.extension().string())); }
+
+Setting read_session_file(const fs::path& file) {
+  Setting tree = parse_yaml(MappedFile(file).bytes, file.string());
+  require(tree.kind == Setting::Kind::map, file.string(), tree ? " holds no keys" : " is empty",
+          "; expected a session file, with lines such as 'model: model.onnx'");
+  for (const char* key : {"model", "plugins", "output"}) anchor_paths(find_entry(tree, key), file.parent_path());
+  if (Setting* data = find_entry(tree, "data")) {
+    for (const char* key : {"train", "validation"}) anchor_paths(find_entry(*data, key), file.parent_path());
+  }
+  if (!tree["output"]) set(tree, "output", ("runs" / file.stem()).string(), "");
+  return tree;
+}
+
+void set_assignment(Setting& tree, std::string_view assignment) {
+  const size_t equals = assignment.find('=');
+  require(equals != std::string_view::npos && equals > 0, "--set ", assignment, ": expected KEY.PATH=VALUE");
+  const std::string key_path(assignment.substr(0, equals));
+  const std::string_view written = assignment.substr(equals + 1);
+  // Other text is taken as it stands, so that a path or a pattern needs no second pair of quotes.
+  const bool is_yaml = written.empty() || written == "null" || written.find_first_of("[{\"'") == 0;
+  set(tree, key_path, is_yaml ? parse_yaml(written, "--set", key_path) : Setting(written), "--set: ");
+}
+
+void set_keyword(Setting& tree, const std::string& name, Setting value) {
+  Names known;
+  for (const auto& [section, keys] : {std::pair{"", &top_keys}, {"train.", &train_keys}, {"data.", &data_keys}}) {
+    if (contains(*keys, name)) return set(tree, section + name, std::move(value), "");
+    known.insert(known.end(), keys->begin(), keys->end());
+  }
+  fail("unknown keyword '", name, "'", suggest(name, known));
+}
+
+}  // namespace tenon
