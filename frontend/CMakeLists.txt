@@ -1,0 +1,24 @@
+if(NOT TARGET tenon_core)
+  return()
+endif()
+
+find_package(nlohmann_json 3.7 REQUIRED)
+find_package(ZLIB REQUIRED)
+# Debian 12's CMake package for libzip names programs that it does not install.
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
+
+# No arithmetic happens here, so a quick build is worth more than the optimizer.
+string(REPLACE "-O2" "-O1" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+file(GLOB sources CONFIGURE_DEPENDS data/*.cpp train/*.cpp)
+add_library(tenon_frontend SHARED ${sources})
+add_library(Tenon::frontend ALIAS tenon_frontend)
+set_target_properties(tenon_frontend PROPERTIES EXPORT_NAME frontend)
+target_include_directories(tenon_frontend PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_link_libraries(tenon_frontend PUBLIC tenon_core PRIVATE nlohmann_json::nlohmann_json PkgConfig::libzip ZLIB::ZLIB)
+
+add_subdirectory(cli)
+if(TENON_PYTHON)
+  add_subdirectory(python)
+endif()

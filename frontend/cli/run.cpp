@@ -1,0 +1,81 @@
+// tenon run, grad and convert
+#include "frontend/cli/commands.hpp"
+#include "tenon/arrays.hpp"
+
+namespace tenon::cli {
+namespace {
+
+/// Of a tensor with more elements than this, only the ends of each axis are printed.
+constexpr int64_t most_printed = 1000;
+constexpr int64_t printed_at_each_end = 3;
+
+/// Types of 8 bits or fewer that are neither integers nor bool show their bits.
+std::string element_text(const Tensor& tensor, int64_t index) {
+  const std::byte* element = tensor.raw() + index * size_of(tensor.dtype());
+  if (tensor.dtype() == DType::boolean) return *element != std::byte{0} ? "true" : "false";
+  char digits[32];
+  if (integers.contains(tensor.dtype())) {
+    std::string number;
+    dispatch_integers(tensor.dtype(), [&](auto zero) { number = to_text(tensor.data<decltype(zero)>()[index]); });
+    return number;
+  }
+  if (floats.contains(tensor.dtype())) {
+    double number = 0;
+    load_as(tensor.dtype(), element, 1, &number);
+    std::snprintf(digits, sizeof digits, tensor.dtype() == DType::float64 ? "%.15g" : "%.7g", number);
+  } else {
+    std::snprintf(digits, sizeof digits, "0x%02x", static_cast<unsigned>(*element));
+  }
+  return digits;
+}
+
+/// In nested brackets, as NumPy prints. `position` counts the blocks of this rank that come before.
+std::string elements_text(const Tensor& tensor, int axis = 0, int64_t position = 0) {
+  if (axis == tensor.rank()) return element_text(tensor, position);
+  const int64_t size = tensor.shape()[axis];
+  Strings parts;
+  for (int64_t i = 0; i < size && tensor.count() > 0; ++i) {
+    if (tensor.count() > most_printed && size > 2 * printed_at_each_end && i == printed_at_each_end) {
+      parts.emplace_back("...");
+      i = size - printed_at_each_end;
+    }
+    parts.push_back(elements_text(tensor, axis + 1, position * size + i));
+  }
+  return "[" + join(parts, axis + 1 == tensor.rank() ? ", " : ",\n" + std::string(axis + 1, ' ')) + "]";
+}
+
+void print_value(const std::string& name, const Tensor& value) {
+  if (value.is_none()) return print(name + ": none");
+  if (!value.is_sequence()) return print(text(name, ": ", value, "\n", elements_text(value)));
+  print(text(name, ": a sequence of ", value.count()));
+  for (int64_t i = 0; i < value.count(); ++i) print_value(text(name, ".", i), value.items()[i]);
+}
+
+}  // namespace
+
+int run_command(const Arguments& arguments) {
+  const SessionFile settings = load_settings(arguments);
+  const InferenceSession session(settings.load_model(), settings.options, arguments.fetch);
+  const Tensors outputs = session.run(load_inputs(arguments, session.inputs(), session.overridable()));
+  if (arguments.output.empty()) {
+    for (const ValueInfo& output : session.outputs()) print_value(output.name, outputs.at(output.name));
+  } else {
+    write_arrays(arguments.output, outputs);
+  }
+  return 0;
+}
+
+int grad_command(const Arguments& arguments) {
+  const SessionFile settings = load_settings(arguments);
+  grad(settings.load_model(), arguments.of, arguments.wrt, settings.options).save(arguments.output);
+  return 0;
+}
+
+int convert_command(const Arguments& arguments) {
+  const SessionFile settings = load_settings(arguments);
+  const Model model = settings.load_model();
+  (arguments.standard ? to_standard(model, settings.options) : model).save(arguments.output);
+  return 0;
+}
+
+}  // namespace tenon::cli

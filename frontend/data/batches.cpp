@@ -1,0 +1,132 @@
+#include "frontend/data/batches.hpp"
+
+#include <cstring>
+#include <numeric>
+#include <random>
+
+#include "core/support/text.hpp"
+#include "tenon/arrays.hpp"
+
+namespace tenon {
+namespace {
+
+std::vector<int64_t> first_numbers(int64_t count) {
+  std::vector<int64_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}
+
+}  // namespace
+
+Tensor converted_for(const ValueInfo& input, const Tensor& array) {
+  const DType dtype = input.type.dtype();
+  if (dtype == DType::undefined || dtype == array.dtype() || !array.has_shape()) return array;
+  return within([&] { return text("input '", input.name, "'"); }, [&] { return array.converted(dtype); });
+}
+
+Batches::Batches(std::string key, const Tensors& arrays, const std::vector<ArraySource>& sources,
+                 const std::vector<ValueInfo>& inputs, const DataOptions& options)
+    : key_(std::move(key)), whole_(options.batch_size == 0) {
+  require(!arrays.empty() || !sources.empty() || inputs.empty(), key_, " is not given");
+  std::vector<std::string> names;
+  for (const auto& [name, array] : arrays) names.push_back(name);
+  const Tensors found = arrays.empty() ? read_arrays(sources, inputs, &names) : arrays;
+  if (arrays.empty() && sources.size() == 1) key_ += text(" (", sources[0].file.string(), ")");
+  for (const ValueInfo& input : inputs) {
+    const auto array = found.find(input.name);
+    if (array == found.end()) fail(key_, " has no array '", input.name, "'; it has ", join(names));
+    require(array->second.has_shape(), key_, ": '", input.name, "' is not an array");
+    columns_.push_back({input, array->second});
+  }
+  set_axes(options.batch_axis);
+  count_samples();
+  batch_size_ = whole_ ? samples_ : options.batch_size;
+  if (!whole_) {
+    count_ = ceil_div(samples_, batch_size_);
+    order_ = first_numbers(samples_);
+    return;
+  }
+  for (Column& column : columns_) {
+    const Tensor array = column.axis == 0 ? column.array : take(column, first_numbers(column.array.shape()[0]));
+    batch_[column.input.name] = converted_for(column.input, array);
+  }
+}
+
+void Batches::set_axes(const Setting& batch_axis) {
+  std::vector<std::string> names;
+  for (const Column& column : columns_) names.push_back(column.input.name);
+  batch_axis.allow_only(names);
+  for (Column& column : columns_) {
+    const Setting& setting = batch_axis[column.input.name];
+    if (!setting) continue;
+    const int64_t axis = setting.as_integer();
+    column.axis = within([&] { return setting.where; }, [&] { return normalize_axis(axis, column.array.rank()); });
+  }
+}
+
+void Batches::count_samples() {
+  const Column* first = nullptr;
+  for (const Column& column : columns_) {
+    if (column.array.rank() == 0) continue;
+    const int64_t length = column.array.shape()[0];
+    if (first == nullptr) first = &column;
+    require(whole_ || &column == first || length == samples_, key_, ": '", first->input.name, "' has ", samples_,
+            " samples along axis 0, but '", column.input.name, "' has ", length);
+    if (samples_ == 0) samples_ = length;
+  }
+  if (first == nullptr) samples_ = 1;
+  require(samples_ > 0, key_, " has no samples; expected at least one");
+}
+
+void Batches::drop_last() {
+  require(samples_ >= batch_size_, key_, " has ", samples_, " samples, so drop_last leaves no batch of ", batch_size_);
+  count_ = samples_ / batch_size_;
+}
+
+// std::shuffle differs between libraries, and a checkpoint may be resumed on another machine.
+void Batches::shuffle(uint64_t seed, int64_t epoch) {
+  std::seed_seq seeds{seed, seed >> 32, static_cast<uint64_t>(epoch)};
+  std::mt19937_64 random(seeds);
+  std::iota(order_.begin(), order_.end(), 0);
+  for (size_t left = order_.size(); left > 1; --left) std::swap(order_[left - 1], order_[random() % left]);
+}
+
+const Tensors& Batches::get(int64_t index) {
+  return whole_ ? batch_ : gather(std::span(order_).subspan(index * batch_size_, size(index)));
+}
+
+const Tensors& Batches::gather(std::span<const int64_t> samples) {
+  for (Column& column : columns_) batch_[column.input.name] = converted_for(column.input, take(column, samples));
+  return batch_;
+}
+
+Tensor Batches::take(Column& column, std::span<const int64_t> samples) {
+  const Tensor& array = column.array;
+  if (array.rank() == 0) return array;
+  const int64_t count = std::ssize(samples);
+  Shape shape = array.shape().slice(1);
+  const int64_t blocks = shape.product(0, column.axis);
+  const int64_t block_bytes = shape.product(column.axis) * size_of(array.dtype());
+  shape.insert(column.axis, count);
+  if (column.buffer.shape() != shape) column.buffer = Tensor(array.dtype(), shape);
+  for (int64_t i = 0; i < count && block_bytes > 0; ++i) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      std::memcpy(column.buffer.raw() + (block * count + i) * block_bytes,
+                  array.raw() + (samples[i] * blocks + block) * block_bytes, block_bytes);
+    }
+  }
+  return column.buffer;
+}
+
+std::string Batches::fixed_size_other_than(int64_t size) const {
+  for (const Column& column : columns_) {
+    const Tensor& type = column.input.type;
+    if (type.rank() > column.axis && type.rank() == column.array.rank() && differs(type.dims()[column.axis], size)) {
+      return text("its input '", column.input.name, "' is ", type, ", with ", type.shape()[column.axis],
+                  " on the batch axis ", column.axis);
+    }
+  }
+  return "";
+}
+
+}  // namespace tenon

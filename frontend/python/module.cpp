@@ -1,0 +1,347 @@
+// tenon._native, on which the classes in tenon/ are built. tenon/_native.pyi has its types.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <mutex>
+#include <optional>
+
+#include "core/packs/registry.hpp"
+#include "core/support/text.hpp"
+#include "frontend/python/arrays.hpp"
+#include "tenon/trainer.hpp"
+
+namespace tenon::python {
+namespace {
+
+using namespace nb::literals;
+using Names = std::vector<std::string>;
+using Path = std::filesystem::path;
+using Others = Borrower::Others;
+
+template <class F>
+auto without_gil(F f) {
+  const nb::gil_scoped_release release;
+  return f();
+}
+
+/// From text, and lists and dicts of it.
+Setting to_setting(nb::handle value) {
+  Setting setting;
+  if (nb::isinstance<nb::dict>(value)) {
+    setting.kind = Setting::Kind::map;
+    for (const auto [key, item] : nb::borrow<nb::dict>(value)) {
+      setting.items.emplace_back(to_setting(item)).key = nb::cast<std::string>(key);
+    }
+  } else if (nb::isinstance<nb::list>(value)) {
+    setting.kind = Setting::Kind::list;
+    for (nb::handle item : value) setting.items.push_back(to_setting(item));
+  } else if (!value.is_none()) {
+    setting = nb::cast<std::string>(value);
+  }
+  return setting;
+}
+
+SessionFile with_keywords(Setting tree, const nb::dict& keywords) {
+  for (const auto [name, value] : keywords) set_keyword(tree, nb::cast<std::string>(name), to_setting(value));
+  return SessionFile(std::move(tree));
+}
+
+nb::bytes to_bytes(const Model& model) {
+  const std::string bytes = without_gil([&] { return model.to_bytes(); });
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+/// "seq(tensor(float))", as ONNX writes types.
+std::string onnx_type(const ValueInfo& value) {
+  const DType dtype = value.type.dtype();
+  std::string type = dtype == DType::float32 ? "float" : dtype == DType::float64 ? "double" : to_text(dtype);
+  type = text("tensor(", type, ")");
+  if (value.type.is_sequence()) type = text("seq(", type, ")");
+  return value.type.is_optional() ? text("optional(", type, ")") : type;
+}
+
+nb::list onnx_shape(const ValueInfo& value) {
+  nb::list sizes;
+  for (int axis = 0; axis < value.type.rank(); ++axis) {
+    const Dim size = value.type.shape()[axis];
+    const bool named = axis < std::ssize(value.symbols) && !value.symbols[axis].empty();
+    sizes.append(size.known() ? nb::cast(size.raw()) : named ? nb::cast(value.symbols[axis]) : nb::none());
+  }
+  return sizes;
+}
+
+/// The positions in `outputs` of `names`, or of all of them for None or an empty list.
+std::vector<size_t> choose_outputs(nb::handle names, const std::vector<ValueInfo>& outputs) {
+  std::vector<size_t> chosen;
+  require(!nb::isinstance<nb::str>(names), "output_names is a string; expected a list of names, or None");
+  if (names.is_none() || nb::len(names) == 0) {
+    for (size_t i = 0; i < outputs.size(); ++i) chosen.push_back(i);
+    return chosen;
+  }
+  for (nb::handle item : names) {
+    const std::string name = nb::str(item).c_str();
+    chosen.push_back(std::ranges::find(outputs, name, &ValueInfo::name) - outputs.begin());
+    if (chosen.back() < outputs.size()) continue;
+    Names known;
+    for (const ValueInfo& output : outputs) known.push_back(output.name);
+    fail("the model has no output '", name, "'", suggest(name, known));
+  }
+  return chosen;
+}
+
+nb::list to_list(const Tensors& results, const std::vector<size_t>& chosen, const std::vector<ValueInfo>& outputs) {
+  nb::list list;
+  for (const size_t i : chosen) list.append(to_python(results.at(outputs[i].name)));
+  return list;
+}
+
+class Inference {
+ public:
+  Inference(const Model& model, const SessionFile& settings, const Names& fetch)
+      : session(without_gil([&] { return InferenceSession(model, settings.options, fetch); })),
+        feedable_(session.inputs()) {
+    for (const ValueInfo& input : session.inputs()) keys_.push_back(nb::cast(input.name));
+    feedable_.insert(feedable_.end(), session.overridable().begin(), session.overridable().end());
+  }
+
+  nb::list run(nb::handle output_names, nb::handle feed) const {
+    const std::vector<size_t> chosen = choose_outputs(output_names, session.outputs());
+    Borrower borrower;
+    std::vector<Tensor> inputs;
+    if (!borrow_by_position(feed, borrower, inputs)) {
+      const Tensors named = borrower.borrow_all(feed, feedable_, Others::keep);
+      return to_list(without_gil([&] { return session.run(named); }), chosen, session.outputs());
+    }
+    const std::vector<Tensor> results = without_gil([&] { return session.run(std::span<const Tensor>(inputs)); });
+    nb::list list;
+    for (const size_t i : chosen) list.append(to_python(results[i]));
+    return list;
+  }
+
+  const InferenceSession session;
+
+ private:
+  /// The usual call: a dict of exactly the inputs.
+  bool borrow_by_position(nb::handle feed, Borrower& borrower, std::vector<Tensor>& inputs) const {
+    if (!PyDict_Check(feed.ptr()) || PyDict_Size(feed.ptr()) != std::ssize(keys_)) return false;
+    inputs.reserve(keys_.size());
+    for (size_t i = 0; i < keys_.size(); ++i) {
+      const nb::handle value = PyDict_GetItem(feed.ptr(), keys_[i].ptr());
+      if (!value) return false;
+      inputs.push_back(borrower.borrow(value, feedable_[i].name, feedable_[i].type));
+    }
+    return true;
+  }
+
+  std::vector<ValueInfo> feedable_;
+  std::vector<nb::object> keys_;
+};
+
+class Training {
+ public:
+  Training(const Model& model, const SessionFile& settings)
+      : session(without_gil([&] { return TrainingSession(model, settings.options, settings.training); })),
+        loop_(settings.loop) {}
+
+  /// Calls f without the GIL, and so makes Python's threads take turns itself.
+  template <class F>
+  auto locked(F f) {
+    const nb::gil_scoped_release release;
+    const std::lock_guard lock(mutex_);
+    return f();
+  }
+
+  template <class F>
+  auto with_batch(nb::handle arrays, F f) {
+    Borrower borrower;
+    const Tensors batch = borrower.borrow_all(arrays, session.inputs(), Others::ignore);
+    return locked([&] { return f(batch); });
+  }
+
+  double step(const Tensors& batch) {
+    require(loop_.steps > 0 || !loop_.schedule.needs_total(), "step() needs steps=, the length of the schedule");
+    const bool updates = pending_ + 1 == loop_.accumulate;
+    session.set_rate_factor(loop_.schedule.factor(session.steps_done(), loop_.steps));
+    const double loss = updates ? session.step(batch) : session.accumulate(batch);
+    pending_ = updates ? 0 : pending_ + 1;
+    return loss;
+  }
+
+  template <class F>
+  void between_steps(F f) {
+    locked([&] {
+      require(pending_ == 0, "a step is under way: it has ", pending_, " of its ", loop_.accumulate, " batches");
+      f();
+    });
+  }
+
+  TrainingSession session;
+
+ private:
+  LoopOptions loop_;
+  int64_t pending_ = 0;
+  std::recursive_mutex mutex_;  ///< a signal handler may use the session inside fit()
+};
+
+nb::list run_training(Training& self, nb::handle output_names, nb::handle feed) {
+  const std::vector<size_t> chosen = choose_outputs(output_names, self.session.model_outputs());
+  Borrower borrower;
+  const Tensors inputs = borrower.borrow_all(feed, self.session.model_inputs(), Others::keep);
+  return to_list(self.locked([&] { return self.session.run(inputs); }), chosen, self.session.model_outputs());
+}
+
+void set_weights(Training& self, nb::handle arrays) {
+  Borrower borrower;
+  const Tensors weights = borrower.borrow_all(arrays, {}, Others::keep);
+  self.locked([&] { self.session.set_weights(weights); });
+}
+
+Tensors borrow_samples(Borrower& borrower, const Training& self, nb::handle arrays) {
+  if (arrays.is_none()) return {};
+  Tensors samples = borrower.borrow_all(arrays, self.session.inputs(), Others::ignore);
+  for (const ValueInfo& input : self.session.inputs()) {
+    require(samples.contains(input.name), "the data has no array '", input.name, "'");
+  }
+  return samples;
+}
+
+Names fit_arrays(Training& self, const SessionFile& settings, nb::handle train, nb::handle validation, bool resume,
+                 bool show_progress) {
+  Borrower borrower;
+  FitOptions options{borrow_samples(borrower, self, train), borrow_samples(borrower, self, validation), resume,
+                     show_progress};
+  Names records;
+  options.on_record = [&](const std::string& line) { records.push_back(line); };
+  std::optional<nb::python_error> interruption;
+  options.should_stop = [&] {
+    const nb::gil_scoped_acquire acquire;
+    if (PyErr_CheckSignals() != 0) interruption.emplace();
+    return interruption.has_value();
+  };
+  self.between_steps([&] { fit(self.session, settings, options); });
+  if (interruption) throw std::move(*interruption);
+  return records;
+}
+
+auto evaluate_arrays(Training& self, const SessionFile& settings, nb::handle arrays) {
+  Borrower borrower;
+  const Tensors samples = borrow_samples(borrower, self, arrays);
+  return self.locked([&] { return evaluate(self.session, settings, samples); });
+}
+
+void bind_models(nb::module_& module) {
+  nb::class_<Model>(module, "Model")
+      .def_static("load", [](const Path& file) { return without_gil([&] { return Model::load(file); }); })
+      .def_static("from_bytes",
+                  [](const nb::bytes& bytes) {
+                    return Model::from_bytes({bytes.c_str(), bytes.size()});
+                  })
+      .def("to_bytes", to_bytes);
+
+  nb::class_<SessionFile>(module, "Settings")
+      .def(nb::init<>())
+      .def_static("read", [](const Path& file,
+                             const nb::dict& keywords) { return with_keywords(read_session_file(file), keywords); })
+      .def("with_keywords",
+           [](const SessionFile& self, const nb::dict& keywords) { return with_keywords(self.settings, keywords); })
+      .def("load_model", [](const SessionFile& self) { return without_gil([&] { return self.load_model(); }); })
+      .def("devices", [](const SessionFile& self) { return Registry::discover(self.options.plugins)->devices(); })
+      .def_prop_ro("device", [](const SessionFile& self) { return self.options.device; });
+
+  nb::class_<ValueInfo>(module, "NodeArg", "An input or output. In its shape, a free size is its symbol or None.")
+      .def_ro("name", &ValueInfo::name)
+      .def_prop_ro("type", onnx_type)
+      .def_prop_ro("shape", onnx_shape)
+      .def("__repr__", [](const ValueInfo& self) {
+        return nb::str("NodeArg(name={!r}, type={!r}, shape={})").format(self.name, onnx_type(self), onnx_shape(self));
+      });
+
+  module.def("is_session_file", is_session_file);
+  module.def("grad", [](const Model& model, const Names& of, const Names& wrt, const SessionFile& settings) {
+    return without_gil([&] { return grad(model, of, wrt, settings.options); });
+  });
+}
+
+void bind_inference(nb::module_& module) {
+  nb::class_<Inference>(module, "InferenceSession")
+      .def(nb::init<const Model&, const SessionFile&, const Names&>())
+      .def("run", &Inference::run, "output_names"_a.none(), "input_feed"_a,
+           "The named outputs, or for None all of them. Any number of threads may call it at once.")
+      .def("get_inputs", [](const Inference& self) { return self.session.inputs(); })
+      .def("get_outputs", [](const Inference& self) { return self.session.outputs(); })
+      .def("get_overridable_initializers", [](const Inference& self) { return self.session.overridable(); });
+}
+
+void bind_training(nb::module_& module) {
+  nb::class_<Training>(module, "TrainingSession")
+      .def(nb::init<const Model&, const SessionFile&>())
+      .def(
+          "step",
+          [](Training& self, nb::handle batch) {
+            return self.with_batch(batch, [&](const Tensors& arrays) { return self.step(arrays); });
+          },
+          "batch"_a, "Trains on one batch, and returns the loss from before the update.")
+      .def(
+          "gradients",
+          [](Training& self, nb::handle batch) {
+            return to_python(
+                self.with_batch(batch, [&](const Tensors& arrays) { return self.session.gradients(arrays); }));
+          },
+          "batch"_a, "Each weight's gradient on one batch, with no update.")
+      .def("run", run_training, "output_names"_a.none(), "input_feed"_a, "Inference with the current weights.")
+      .def("get_inputs", [](const Training& self) { return self.session.model_inputs(); })
+      .def("get_outputs", [](const Training& self) { return self.session.model_outputs(); })
+      .def(
+          "weights", [](Training& self) { return to_python(self.locked([&] { return self.session.weights(); })); },
+          "Copies of the weights that train, by name.")
+      .def("set_weights", set_weights, "weights"_a, "Replaces some or all of the weights.")
+      .def(
+          "save", [](Training& self, const Path& file) { self.locked([&] { self.session.model().save(file); }); },
+          "path"_a, "Writes the model with its current weights.")
+      .def_prop_ro("steps_done", [](Training& self) { return self.locked([&] { return self.session.steps_done(); }); })
+      .def_prop_rw(
+          "learning_rate", [](Training& self) { return self.locked([&] { return self.session.learning_rate(); }); },
+          [](Training& self, double rate) { self.locked([&] { self.session.set_learning_rate(rate); }); },
+          "The optimizer's rate, which a schedule multiplies.")
+      .def("_fit", fit_arrays, "settings"_a, "train"_a.none(), "validation"_a.none(), "resume"_a, "progress"_a)
+      .def("_evaluate", evaluate_arrays, "settings"_a, "arrays"_a.none())
+      .def(
+          "save_checkpoint",
+          [](Training& self, const Path& file) { self.between_steps([&] { save_checkpoint(self.session, file); }); },
+          "path"_a, "Writes all that later steps depend on: weights, the optimizer's state and the counters.")
+      .def(
+          "load_checkpoint",
+          [](Training& self, const Path& file) { self.between_steps([&] { load_checkpoint(self.session, file); }); },
+          "path"_a);
+}
+
+}  // namespace
+}  // namespace tenon::python
+
+NB_MODULE(_native, module) {
+  using namespace tenon::python;
+  import_numpy();
+  // A session that a daemon thread or a traceback holds at exit is no leak.
+  nb::set_leak_warnings(false);
+  const nb::object error = nb::steal(
+      PyErr_NewExceptionWithDoc("tenon.Error", "A bad model, array, setting or pack.", PyExc_RuntimeError, nullptr));
+  module.attr("Error") = error;
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* type) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const tenon::Error& caught) {
+          // A message may quote bytes of a damaged file.
+          const nb::object message =
+              nb::steal(PyUnicode_DecodeUTF8(caught.what(), std::strlen(caught.what()), "backslashreplace"));
+          PyErr_SetObject(static_cast<PyObject*>(type), message.ptr());
+        }
+      },
+      error.inc_ref().ptr());
+  module.attr("__version__") = TENON_VERSION;
+  bind_models(module);
+  bind_inference(module);
+  bind_training(module);
+}

@@ -1,0 +1,16 @@
+"""Runs and trains ONNX models."""
+
+import importlib
+from types import ModuleType
+
+from tenon._native import Error, NodeArg, __version__
+from tenon._sessions import InferenceSession, TrainingSession, grad
+
+__all__ = ["Error", "InferenceSession", "NodeArg", "TrainingSession", "__version__", "grad"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Loads `tenon.backend` on first use, since it alone needs the onnx package."""
+    if name == "backend":
+        return importlib.import_module("tenon.backend")
+    raise AttributeError(f"module 'tenon' has no attribute {name!r}")

@@ -1,0 +1,140 @@
+"""Turns Python's ways to give a model and its settings into the native module's."""
+
+import json
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from numpy.typing import ArrayLike
+
+from tenon import _native
+
+
+class Serializable(Protocol):
+    """An onnx.ModelProto."""
+
+    def SerializeToString(self) -> bytes: ...
+
+
+ModelSource = str | os.PathLike[str] | bytes | Serializable
+Provider = str | tuple[str, Mapping[str, Any]]
+
+_LOOP_KEYS = {
+    *("data", "batch_size", "shuffle", "drop_last", "batch_axis", "output"),
+    *("schedule", "epochs", "steps", "accumulate", "validate_every", "checkpoint", "best", "early_stopping"),
+}
+
+
+def _as_text(value: Any) -> Any:
+    """A setting as a session file would have it: text, in lists and dicts."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _as_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [_as_text(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return None if value is None else str(value)
+
+
+def _load(model: ModelSource, keywords: Mapping[str, Any]) -> tuple[_native.Model, _native.Settings]:
+    if isinstance(model, str | os.PathLike) and _native.is_session_file(model):
+        settings = _native.Settings.read(model, _as_text(keywords))
+        return settings.load_model(), settings
+    settings = _native.Settings().with_keywords(_as_text(keywords))
+    if isinstance(model, str | os.PathLike):
+        return _native.Model.load(model), settings
+    if isinstance(model, bytes | bytearray | memoryview):
+        return _native.Model.from_bytes(bytes(model)), settings
+    if hasattr(model, "SerializeToString"):
+        return _native.Model.from_bytes(model.SerializeToString()), settings
+    raise _native.Error(f"the model is a {type(model).__name__}; expected a path, bytes or a ModelProto")
+
+
+def _choose_device(providers: Sequence[Provider], devices: Sequence[str]) -> str:
+    """The first provider that names a device; as in onnxruntime, the CPU comes last if it is not listed."""
+    for provider in providers:
+        name, options = (provider, {}) if isinstance(provider, str) else provider
+        device = name.removesuffix("ExecutionProvider").lower()
+        if device in devices:
+            if unknown := sorted(set(options) - {"device_id"}):
+                warnings.warn(f"the options {unknown} of {name} have no effect", stacklevel=3)
+            return f"{device}:{options['device_id']}" if "device_id" in options else device
+        warnings.warn(f"{name} is not available; the devices are {', '.join(devices)}", stacklevel=3)
+    return "cpu"
+
+
+class InferenceSession(_native.InferenceSession):
+    """Runs a model: a path, bytes, a ModelProto or a session file.
+
+    Keyword arguments are the session file's keys. `fetch` names inner values, which follow the model's outputs, and
+    `providers` chooses the device by onnxruntime's names.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        *,
+        providers: Sequence[Provider] | None = None,
+        fetch: Sequence[str] = (),
+        **keywords: Any,
+    ) -> None:
+        loaded, settings = _load(model, keywords)
+        if providers and "device" not in keywords:
+            settings = settings.with_keywords({"device": _choose_device(providers, settings.devices())})
+        super().__init__(loaded, settings, _names(fetch))
+        self._device = settings.device
+
+    def get_providers(self) -> list[str]:
+        """The devices in use, by onnxruntime's names."""
+        devices = dict.fromkeys([self._device.partition(":")[0], "cpu"])
+        return [f"{device.upper()}ExecutionProvider" for device in devices]
+
+
+class TrainingSession(_native.TrainingSession):
+    """Trains a model: a path, bytes, a ModelProto or a session file.
+
+    Keyword arguments are the session file's keys, of the top level and under `train` and `data`.
+    """
+
+    def __init__(self, model: ModelSource, **keywords: Any) -> None:
+        loaded, self._settings = _load(model, keywords)
+        super().__init__(loaded, self._settings)
+
+    def fit(
+        self,
+        train: Mapping[str, ArrayLike] | None = None,
+        validation: Mapping[str, ArrayLike] | None = None,
+        *,
+        resume: bool = False,
+        progress: bool = True,
+        **keywords: Any,
+    ) -> list[dict[str, float]]:
+        """Runs the loop of `tenon train` on arrays, or on the files that `data` names, and returns what it logged.
+
+        Keyword arguments are the keys that drive the loop, such as `batch_size`, `epochs`, `schedule` and `output`.
+        """
+        records = self._fit(self._loop_settings(keywords), train, validation, resume, progress)
+        return [json.loads(record) for record in records]
+
+    def evaluate(self, arrays: Mapping[str, ArrayLike] | None = None, **keywords: Any) -> dict[str, float]:
+        """`val_loss` and each metric over `arrays`, or over the validation files, in batches of `batch_size`."""
+        return self._evaluate(self._loop_settings(keywords), arrays)
+
+    def _loop_settings(self, keywords: Mapping[str, Any]) -> _native.Settings:
+        settings = self._settings.with_keywords(_as_text(keywords))
+        if fixed := sorted(keywords.keys() - _LOOP_KEYS):
+            raise _native.Error(f"{', '.join(fixed)} can only be set when the session is made")
+        return settings
+
+
+def _names(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def grad(model: ModelSource, of: Sequence[str], wrt: Sequence[str], **keywords: Any) -> bytes:
+    """The forward and backward graph, with an input `Y.grad` for each of `of` and an output `X.grad` for each `wrt`."""
+    loaded, settings = _load(model, keywords)
+    return _native.grad(loaded, _names(of), _names(wrt), settings).to_bytes()

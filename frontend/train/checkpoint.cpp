@@ -1,0 +1,66 @@
+#include "frontend/train/checkpoint.hpp"
+
+#include <zlib.h>
+
+#include "core/support/files.hpp"
+#include "core/support/text.hpp"
+#include "tenon/trainer.hpp"
+
+namespace tenon {
+namespace {
+
+const std::string version_key = "tenon_checkpoint";
+const std::string version = "1";
+const std::string checksum_key = "crc32";
+
+std::string checksum(const Safetensors& content) {
+  uLong crc = 0;
+  const auto add = [&](std::string_view bytes) {
+    if (!bytes.empty()) crc = crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+  };
+  for (const auto& [key, value] : content.metadata) {
+    if (key != checksum_key) add(key + value);
+  }
+  for (const auto& [name, tensor] : content.arrays) {
+    add(text(name, tensor));
+    add(bytes_of(tensor));
+  }
+  return to_text(crc);
+}
+
+}  // namespace
+
+void write_checkpoint(const std::filesystem::path& file, Safetensors content) {
+  content.metadata[version_key] = version;
+  content.metadata[checksum_key] = checksum(content);
+  write_safetensors(file, content);
+}
+
+Safetensors read_checkpoint(const std::filesystem::path& file) {
+  const MappedFile mapped(file);
+  const auto damaged = [&](const std::string& why) {
+    return DamagedCheckpoint(text(file.string(), " is damaged, or is no checkpoint: ", why));
+  };
+  Safetensors content;
+  try {
+    content = parse_safetensors({mapped.bytes, mapped.owner});
+  } catch (const Error& error) {
+    throw damaged(error.what());
+  }
+  if (!content.metadata.contains(version_key)) throw damaged("it has no format version");
+  require(content.metadata[version_key] == version, file.string(), " has the checkpoint format ",
+          content.metadata[version_key], "; this version of Tenon reads format ", version);
+  if (content.metadata[checksum_key] != checksum(content)) throw damaged("its checksum does not match");
+  return content;
+}
+
+void save_checkpoint(const TrainingSession& session, const std::filesystem::path& file) {
+  write_checkpoint(file, {session.state()});
+}
+
+void load_checkpoint(TrainingSession& session, const std::filesystem::path& file) {
+  const Tensors state = read_checkpoint(file).arrays;
+  within([&] { return file.string(); }, [&] { session.set_state(state); });
+}
+
+}  // namespace tenon

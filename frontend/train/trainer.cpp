@@ -1,0 +1,235 @@
+#include "tenon/trainer.hpp"
+
+#include <cmath>
+#include <optional>
+
+#include "core/support/text.hpp"
+#include "frontend/data/json.hpp"
+#include "frontend/train/batch_size.hpp"
+#include "frontend/train/progress.hpp"
+#include "frontend/train/report.hpp"
+#include "frontend/train/run_folder.hpp"
+
+namespace tenon {
+namespace {
+
+/// Without `checkpoint.every`, about this much work is the most that a crash loses.
+constexpr double seconds_between_checkpoints = 300;
+
+using Results = std::map<std::string, double>;
+
+Batches validation_batches(TrainingSession& session, const DataOptions& data, const Tensors& arrays) {
+  Batches batches("data.validation", arrays, data.validation, session.inputs(), data);
+  check_batch_sizes(session, batches, data.drop_last);
+  return batches;
+}
+
+Results evaluate_batches(TrainingSession& session, Batches& batches) {
+  std::map<std::string, Mean> means;
+  for (int64_t i = 0; i < batches.count(); ++i) {
+    const auto more = within([&] { return batches.key(); }, [&] { return session.evaluate(batches.get(i)); });
+    for (const auto& [name, mean] : more) means[name] += mean;
+  }
+  Results results;
+  for (const auto& [name, mean] : means) results["val_" + name] = mean.value();
+  return results;
+}
+
+class Loop {
+ public:
+  Loop(TrainingSession& session, const SessionFile& settings, const FitOptions& options)
+      : session_(session),
+        settings_(settings),
+        loop_(settings.loop),
+        options_(options),
+        train_("data.train", options.train, settings.data.train, session.inputs(), settings.data) {
+    const DataOptions& data = settings.data;
+    if (data.drop_last) train_.drop_last();
+    check_batch_sizes(session, train_, false);
+    if (!options.validation.empty() || !data.validation.empty()) {
+      validation_ = validation_batches(session, data, options.validation);
+    }
+    require(validation_ || (loop_.monitor.metric.empty() && loop_.validate_every == 0),
+            "train.best, train.early_stopping and train.validate_every need data.validation");
+    steps_per_epoch_ = ceil_div(train_.count(), loop_.accumulate);
+    total_ = loop_.steps > 0 ? loop_.steps : (Dim(loop_.epochs) * steps_per_epoch_).raw();
+    require(!settings.output.empty() || !options.resume, "resuming needs an output folder");
+    if (!settings.output.empty()) open_folder();
+  }
+
+  FitEnd run() {
+    const Stopwatch clock;
+    const int64_t first = step_;
+    Progress progress(step_, total_, options_.show_progress);
+    if (step_ > 0) progress.say(text("resuming after step ", step_, " of ", total_));
+    bool interrupted = false;
+    while (step_ < total_ && !out_of_patience() && !interrupted) {
+      take_step(progress);
+      const int64_t interval = loop_.validate_every > 0 ? loop_.validate_every : steps_per_epoch_;
+      if (validation_ && (step_ % interval == 0 || step_ == total_)) validate(progress);
+      interrupted = options_.should_stop && options_.should_stop();
+      if (folder_ && (interrupted || step_ == total_ || out_of_patience() || checkpoint_is_due())) checkpoint();
+    }
+    if (folder_) write_report(folder_->report(), folder_->metrics(), settings_);
+    if (interrupted && step_ < total_) {
+      progress.say(text("stopped after step ", step_, folder_ ? "; resuming continues from its checkpoint" : ""));
+      return FitEnd::interrupted;
+    }
+    if (out_of_patience()) {
+      progress.say(text("stopped early: ", loop_.monitor.metric, " has not improved in ", stale_, " validations"));
+    }
+    if (folder_) session_.model().save(folder_->model());
+    progress.say(text("trained ", step_ - first, " steps in ", duration_text(clock.seconds()),
+                      folder_ ? "; wrote " + folder_->model().string() : ""));
+    return step_ < total_ ? FitEnd::stopped_early : FitEnd::finished;
+  }
+
+ private:
+  void open_folder() {
+    folder_.emplace(settings_.output);
+    for (const std::filesystem::path& file : {folder_->model(), folder_->best_model()}) {
+      std::error_code absent;
+      require(!std::filesystem::equivalent(settings_.model, file, absent), "the model ", settings_.model.string(),
+              " is in the output folder, where it would be replaced; set another output");
+    }
+    const std::optional<Safetensors> checkpoint = options_.resume ? folder_->newest_checkpoint() : std::nullopt;
+    if (!checkpoint) return folder_->start(options_.resume);
+    within([&] { return "cannot resume from " + settings_.output.string(); }, [&] { restore(*checkpoint); });
+    folder_->resume(*checkpoint);
+  }
+
+  /// With these, the step alone gives the position in the data.
+  std::map<std::string, std::string> data_layout() const {
+    return {{"the number of samples", to_text(train_.samples())},
+            {"data.batch_size", to_text(settings_.data.batch_size)},
+            {"data.shuffle", to_text(Json(settings_.data.shuffle))},
+            {"data.drop_last", to_text(Json(settings_.data.drop_last))},
+            {"train.accumulate", to_text(loop_.accumulate)},
+            {"seed", to_text(settings_.options.seed)}};
+  }
+
+  bool checkpoint_is_due() const {
+    if (loop_.checkpoint_every > 0) return step_ % loop_.checkpoint_every == 0;
+    return since_checkpoint_.seconds() >= seconds_between_checkpoints;
+  }
+
+  void checkpoint() {
+    Safetensors content{session_.state(), data_layout()};
+    content.metadata["step"] = to_text(step_);
+    if (best_) {
+      content.metadata["best " + loop_.monitor.metric] = to_text(Json(*best_));
+      content.metadata["validations since the best"] = to_text(stale_);
+    }
+    folder_->add_checkpoint(step_, std::move(content), loop_.checkpoints_kept);
+    since_checkpoint_ = {};
+  }
+
+  void restore(const Safetensors& checkpoint) {
+    const auto saved = [&](const std::string& key) {
+      require(checkpoint.metadata.contains(key), "the checkpoint lacks ", key);
+      return Setting(checkpoint.metadata.at(key));
+    };
+    for (const auto& [key, value] : data_layout()) {
+      require(saved(key).text == value, key, " was ", saved(key).text, ", and is now ", value);
+    }
+    session_.set_state(checkpoint.arrays);
+    step_ = saved("step").as_integer();
+    require(step_ >= 0 && step_ <= total_, "the checkpoint is at step ", step_, ", and this run has ", total_);
+    if (checkpoint.metadata.contains("best " + loop_.monitor.metric)) {
+      best_ = saved("best " + loop_.monitor.metric).as_real();
+      stale_ = saved("validations since the best").as_integer();
+    }
+  }
+
+  void take_step(Progress& progress) {
+    const Stopwatch clock;
+    const int64_t epoch = step_ / steps_per_epoch_;
+    if (settings_.data.shuffle && epoch != shuffled_epoch_) train_.shuffle(settings_.options.seed, epoch);
+    shuffled_epoch_ = epoch;
+    const int64_t first = step_ % steps_per_epoch_ * loop_.accumulate;
+    const int64_t last = std::min(first + loop_.accumulate, train_.count()) - 1;
+    const double factor = loop_.schedule.factor(step_, total_);
+    session_.set_rate_factor(factor);
+
+    double loss = 0;
+    int64_t samples = 0;
+    for (int64_t i = first; i <= last; ++i) {
+      loss = within([&] { return text("step ", step_ + 1); },
+                    [&] { return i < last ? session_.accumulate(train_.get(i)) : session_.step(train_.get(i)); });
+      samples += train_.size(i);
+    }
+    ++step_;
+    record({{"step", step_},
+            {"loss", loss},
+            {"lr", session_.learning_rate() * factor},
+            {"samples_per_second", std::round(samples / clock.seconds() * 10) / 10}});
+    progress.step(step_, loss, samples);
+  }
+
+  void validate(Progress& progress) {
+    const Results results = evaluate_batches(session_, *validation_);
+    const int64_t epoch = ceil_div(step_, steps_per_epoch_);
+    Json::Members members = {{"step", step_}, {"epoch", epoch}, {"val_loss", results.at("val_loss")}};
+    std::string line = text("epoch ", epoch, "  step ", step_, "  val_loss ", results.at("val_loss"));
+    for (const auto& [name, value] : results) {
+      if (name == "val_loss") continue;
+      members.emplace_back(name, value);
+      line += text("  ", name, " ", value);
+    }
+    record(members);
+    const bool is_best = !loop_.monitor.metric.empty() && note_result(results.at(loop_.monitor.metric));
+    if (is_best && folder_) session_.model().save(folder_->best_model());
+    progress.say(is_best ? line + "  (best)" : line);
+  }
+
+  /// Whether it is the best so far. One that is better by no more than min_delta is not.
+  bool note_result(double value) {
+    const Monitor& monitor = loop_.monitor;
+    const bool improves =
+        std::isfinite(value) && (!best_ || (monitor.maximize ? value - *best_ : *best_ - value) > monitor.min_delta);
+    stale_ = improves ? 0 : stale_ + 1;
+    if (improves) best_ = value;
+    return improves;
+  }
+
+  bool out_of_patience() const { return loop_.monitor.patience > 0 && stale_ >= loop_.monitor.patience; }
+
+  void record(const Json::Members& members) {
+    const std::string line = to_text(Json::object(members));
+    if (folder_) folder_->log(line);
+    if (options_.on_record) options_.on_record(line);
+  }
+
+  TrainingSession& session_;
+  const SessionFile& settings_;
+  const LoopOptions& loop_;
+  const FitOptions& options_;
+  Batches train_;
+  std::optional<Batches> validation_;
+  std::optional<RunFolder> folder_;
+  int64_t steps_per_epoch_ = 0;
+  int64_t total_ = 0;
+  int64_t shuffled_epoch_ = -1;
+  Stopwatch since_checkpoint_;
+
+  int64_t step_ = 0;
+  std::optional<double> best_;
+  int64_t stale_ = 0;  ///< validations since the best
+};
+
+}  // namespace
+
+FitEnd fit(TrainingSession& session, const SessionFile& settings, const FitOptions& options) {
+  try {
+    return Loop(session, settings, options).run();
+  } catch (const std::filesystem::filesystem_error& error) {
+    fail("cannot write ", error.path1().string(), ": ", error.code().message());
+  }
+}
+
+Results evaluate(TrainingSession& session, const SessionFile& settings, const Tensors& arrays) {
+  Batches batches = validation_batches(session, settings.data, arrays);
+  return evaluate_batches(session, batches);
+}
+
+}  // namespace tenon
