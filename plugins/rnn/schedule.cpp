@@ -1,0 +1,79 @@
+#include "plugins/rnn/schedule.hpp"
+
+#include <cmath>
+#include <numeric>
+
+#include "plugins/common/product.hpp"
+
+namespace tenon {
+namespace {
+
+// Costs, in the time of one multiplication.
+constexpr double weight_fetch_cost = 5;  // of bringing a weight in from the L2 cache, once a step
+constexpr double exchange_cost = 20;     // of reading a unit's state from another core
+constexpr double barrier_cost = 15e3;
+constexpr double thread_cost = 60e3;  // of a further thread in the parallel region
+
+double cost(const Layer& layer, const Split& split, bool may_be_ragged) {
+  const int64_t granules = ceil_div(ceil_div(layer.slot, unit_granule()), split.units);
+  const auto units = static_cast<double>(std::min(granules * unit_granule(), layer.slot));
+  double rows = ceil_div(layer.batch, split.rows);
+  // The thread with the longest sequences does about twice the work of the average one.
+  if (may_be_ragged && split.rows > 1) rows *= 1.5;
+  double step = units * layer.cell.gates() * (layer.inputs + layer.hidden) * (rows + weight_fetch_cost);
+  if (split.units > 1) step += barrier_cost + exchange_cost * rows * (layer.slot - units);
+  return step * layer.steps * layer.directions / split.directions + thread_cost * (split.threads() - 1);
+}
+
+}  // namespace
+
+Schedule::Schedule(const Layer& layer, TensorView lengths, int64_t* scratch)
+    : lengths_(scratch), order_(lengths_ + layer.batch), offsets_(order_ + layer.batch) {
+  const int64_t batch = layer.batch;
+  std::iota(order_, order_ + batch, 0);
+  if (lengths) {
+    load_as(lengths.dtype(), lengths.raw(), batch, lengths_);
+    for (int64_t b = 0; b < batch; ++b) {
+      require(lengths_[b] >= 0 && lengths_[b] <= layer.steps, "sequence_lens[", b, "] is ", lengths_[b],
+              ", but must be between 0 and the ", layer.steps, " steps of X");
+    }
+    std::sort(order_, order_ + batch,
+              [&](int64_t a, int64_t b) { return lengths_[a] != lengths_[b] ? lengths_[a] > lengths_[b] : a < b; });
+  } else {
+    std::fill_n(lengths_, batch, layer.steps);
+  }
+  steps_ = batch > 0 ? length(0) : 0;
+  ragged_ = batch > 0 && length(batch - 1) != steps_;
+  offsets_[0] = 0;
+  for (int64_t step = 0, running = batch; step <= steps_; ++step) {
+    while (running > 0 && length(running - 1) <= step) --running;
+    offsets_[step + 1] = offsets_[step] + running;
+  }
+}
+
+int64_t unit_granule() {
+  static const int64_t granule = std::max(packed_panel_width(), line_elements);
+  return granule;
+}
+
+Split::Split(const Layer& layer, int threads, bool may_be_ragged) {
+  Split trial = *this;
+  for (trial.directions = 1; trial.directions <= layer.directions; ++trial.directions) {
+    for (trial.units = 1; trial.directions * trial.units <= threads; ++trial.units) {
+      for (trial.rows = 1; trial.threads() <= threads; ++trial.rows) {
+        if (cost(layer, trial, may_be_ragged) < cost(layer, *this, may_be_ragged)) *this = trial;
+      }
+    }
+  }
+}
+
+Share::Share(const Layer& layer, const Split& split, const Team& team)
+    : split(split),
+      team(team),
+      peer(team.index % peers()),
+      row_part(peer % split.rows),
+      directions(Span{0, layer.directions}.part(team.index / peers(), split.directions)),
+      units(Span{0, layer.slot}.part(peer / split.rows, split.units, unit_granule())),
+      rows(Span{0, layer.batch}.part(row_part, split.rows)) {}
+
+}  // namespace tenon
