@@ -1,0 +1,22 @@
+// What ONNX's convolutions and the rewrites need of ai.tenon.ChannelsLastConv.
+#pragma once
+
+#include "plugins/nn/conv_methods.hpp"
+#include "plugins/nn/images.hpp"
+
+namespace tenon {
+
+/// The adjoint of the node's convolution, into channels-last images of that size. `window` has its window attributes.
+Value transposed_conv(const Node& node, Value x, Value filter, Value size, const Attributes& window);
+
+/// What a convolution does to its sums, in this order.
+struct ConvEpilogue {
+  Value bias;
+  Value residual;
+  ConvActivation activation;
+};
+
+/// The fastest form of a float32 ChannelsLastConv, with another filter of the same known shape and with an epilogue.
+Value packed_conv(const Rule& conv, Value filter, const ConvEpilogue& epilogue);
+
+}  // namespace tenon

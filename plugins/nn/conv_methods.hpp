@@ -1,0 +1,85 @@
+// The float32 kernels of convolution on channels-last images. Their results do not depend on the number of threads.
+#pragma once
+
+#include <cmath>
+
+#include "plugins/nn/window.hpp"
+
+namespace tenon {
+
+/// Of filters [groups * outputs, inputs, taps], as ONNX stores them.
+struct FilterShape {
+  int64_t input_channels() const { return groups * inputs; }
+  int64_t output_channels() const { return groups * outputs; }
+  bool is_depthwise() const { return groups > 1 && inputs == 1 && outputs == 1; }
+
+  int64_t groups;
+  int64_t outputs;  // per group
+  int64_t inputs;   // per group
+  int64_t taps;
+};
+
+/// scale * f(x) + shift, where f has the parameters a and b.
+struct ConvActivation {
+  enum class Kind {
+    clip,        // to [a, b]
+    hard_swish,  // x clip(a x + b, 0, 1)
+    leaky_relu,  // with the slope a
+    swish,       // x sigmoid(a x)
+    sigmoid,
+  };
+
+  bool only_clips() const { return kind == Kind::clip && scale == 1 && shift == 0; }
+  bool is_relu() const { return only_clips() && a == 0 && b == INFINITY; }
+  bool is_identity() const { return only_clips() && a == -INFINITY && b == INFINITY; }
+
+  Kind kind = Kind::clip;
+  float a = -INFINITY;
+  float b = INFINITY;
+  float scale = 1;
+  float shift = 0;
+};
+
+/// In place, on `rows` rows of `columns` floats that are `stride` apart.
+void activate(const ConvActivation& activation, float* data, int64_t rows, int64_t columns, int64_t stride);
+
+struct Convolution {
+  int64_t pixels() const { return window.images() * window.output_pixels(); }
+
+  Window window;
+  FilterShape filter;
+  ConvActivation activation;
+};
+
+/// y = activation(x * filter + bias + residual). The bias and the residual may be null.
+struct ConvOperands {
+  const float* x;
+  const float* packed_filter;
+  const float* bias;
+  const float* residual;
+  float* y;
+  float* scratch;
+};
+
+/// One way to compute a convolution. Sizes count floats.
+struct ConvMethod {
+  int64_t (*packed_size)(const FilterShape&);
+  void (*pack)(const FilterShape&, const float* filter, float* packed);
+  int64_t (*scratch_size)(const Convolution&);
+  void (*run)(const Convolution&, const ConvOperands&);
+};
+
+/// Multiplies blocks of windows by the filters. It serves every convolution.
+const ConvMethod& product_method();
+/// For filters that are depthwise.
+const ConvMethod& depthwise_method();
+/// For 3 x 3 filters in one group, with strides and dilations of 1. It needs a quarter of the multiplications.
+const ConvMethod& winograd_method();
+
+/// Adds what some output pixels give to the gradient of depthwise filters, held as [taps, channels].
+void add_depthwise_filter_gradient(const Convolution& conv, Span pixels, const float* x, const float* dy, float* sums);
+
+int64_t filter_gradient_scratch_size(const Convolution& conv);
+void filter_gradient(const Convolution& conv, const float* x, const float* dy, float* dfilter, float* scratch);
+
+}  // namespace tenon

@@ -1,0 +1,254 @@
+// Winograd's F(4 x 4, 3 x 3). A 4 x 4 tile of the output is A' ((G w G') o (B' x B)) A, where o multiplies the 36
+// elements of the transformed filter and input one by one. Summed over the channels, those are 36 matrix products.
+//
+// The transforms evaluate and interpolate polynomials at 0, +-p, +-q and infinity.
+#include "plugins/nn/conv_methods.hpp"
+#include "tenon/sdk/shape.hpp"
+#include "tenon/sdk/threads.hpp"
+
+#define HWY_TARGET_INCLUDE "plugins/nn/conv_winograd.cpp"
+#include "plugins/common/product-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace tenon::HWY_NAMESPACE {
+namespace {
+
+constexpr int side = 4;
+constexpr int span = side + 2;
+constexpr int points = span * span;
+// These round several times less than the usual 1 and 2.
+constexpr float p = 0.625F;
+constexpr float q = 1.5F;
+
+/// One dimension of B'.
+HWY_INLINE void transform_input(const Vec (&x)[span], Vec (&out)[span]) {
+  const auto ends = [&](int i) HWY_ATTR {
+    return hn::MulAdd(splat(p * p * q * q), x[i], hn::NegMulAdd(splat(p * p + q * q), x[i + 2], x[i + 4]));
+  };
+  const auto pair = [&](int i, float point, float other) HWY_ATTR {
+    const Vec even = hn::NegMulAdd(splat(other * other), x[2], x[4]);
+    const Vec odd = hn::NegMulAdd(splat(other * other), x[1], x[3]);
+    out[i] = hn::MulAdd(splat(point), odd, even);
+    out[i + 1] = hn::NegMulAdd(splat(point), odd, even);
+  };
+  out[0] = ends(0);
+  pair(1, p, q);
+  pair(3, q, p);
+  out[5] = ends(1);
+}
+
+/// One dimension of G.
+HWY_INLINE void transform_filter(const Vec (&w)[3], Vec (&out)[span]) {
+  const auto pair = [&](int i, float point, float other) HWY_ATTR {
+    const Vec norm = splat(1 / (2 * point * point * (point * point - other * other)));
+    const Vec even = hn::MulAdd(splat(point * point), w[2], w[0]);
+    out[i] = hn::MulAdd(splat(point), w[1], even) * norm;
+    out[i + 1] = hn::NegMulAdd(splat(point), w[1], even) * norm;
+  };
+  out[0] = w[0] * splat(1 / (p * p * q * q));
+  pair(1, p, q);
+  pair(3, q, p);
+  out[5] = w[2];
+}
+
+/// One dimension of A'.
+HWY_INLINE void transform_output(const Vec (&m)[span], Vec (&out)[side]) {
+  const Vec even[] = {m[1] + m[2], m[3] + m[4]};
+  const Vec odd[] = {m[1] - m[2], m[3] - m[4]};
+  out[0] = m[0] + even[0] + even[1];
+  out[1] = hn::MulAdd(splat(p), odd[0], splat(q) * odd[1]);
+  out[2] = hn::MulAdd(splat(p * p), even[0], splat(q * q) * even[1]);
+  out[3] = hn::MulAdd(splat(p * p * p), odd[0], hn::MulAdd(splat(q * q * q), odd[1], m[5]));
+}
+
+/// Applies a transform along both axes of a square that read(row, column) gives, and calls write(row, column, result).
+template <int In, int Out, void Transform(const Vec (&)[In], Vec (&)[Out]), class Read, class Write>
+HWY_INLINE void transform_both_axes(const Read& read, const Write& write) {
+  Vec half[Out][In];
+  for (int column = 0; column < In; ++column) {
+    Vec given[In];
+    Vec results[Out];
+    unrolled<In>([&](int row) HWY_ATTR { given[row] = read(row, column); });
+    Transform(given, results);
+    unrolled<Out>([&](int row) HWY_ATTR { half[row][column] = results[row]; });
+  }
+  for (int row = 0; row < Out; ++row) {
+    Vec results[Out];
+    Transform(half[row], results);
+    unrolled<Out>([&](int column) HWY_ATTR { write(row, column, results[column]); });
+  }
+}
+
+/// Of the matrix at one point.
+int64_t matrix_size(const FilterShape& filter) { return filter.inputs * round_up(filter.outputs, panel_width); }
+
+/// Transforms the filters of `lanes` output channels.
+void pack_vector(const FilterShape& filter, const float* from, int64_t output, float* packed) {
+  const int64_t count = std::min(lanes, filter.outputs - output);
+  float* to = packed + output / panel_width * panel_width * filter.inputs + output % panel_width;
+  for (int64_t input = 0; input < filter.inputs; ++input, to += panel_width) {
+    float taps[9][lanes] = {};
+    for (int64_t lane = 0; lane < count; ++lane) {
+      for (int tap = 0; tap < 9; ++tap) taps[tap][lane] = from[((output + lane) * filter.inputs + input) * 9 + tap];
+    }
+    transform_both_axes<3, span, transform_filter>(
+        [&](int row, int column) HWY_ATTR { return load(taps[3 * row + column]); },
+        [&](int row, int column, Vec result)
+            HWY_ATTR { store(result, to + (row * span + column) * matrix_size(filter)); });
+  }
+}
+
+void pack_filter(const FilterShape& filter, const float* from, float* packed) {
+  constexpr int64_t grain = 64;  // vectors of filters that are worth a thread
+  parallel_for(ceil_div(filter.outputs, panel_width), ceil_div(grain, filter.inputs + 1),
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t output = begin * panel_width; output < end * panel_width; output += lanes) {
+                   pack_vector(filter, from, output, packed);
+                 }
+               });
+}
+
+/// The tiles of a convolution, and how blocks of them lie in scratch memory: a row of zeros for the padding, then for
+/// each point a matrix of transformed inputs, then one of products.
+struct Tiling {
+  explicit Tiling(const Convolution& conv)
+      : rows(conv.window.axes()[0]),
+        columns(conv.window.axes()[1]),
+        across(ceil_div(columns.output, side)),
+        per_image(across * ceil_div(rows.output, side)),
+        count(conv.window.images() * per_image),
+        inputs(round_up(conv.filter.inputs, lanes)),
+        outputs(round_up(conv.filter.outputs, lanes)) {
+    // A block should fit the L2 cache, yet have enough tiles to pay for loading the filters.
+    constexpr int64_t cached_floats = 1 << 16;
+    constexpr int64_t cached_filters = 1 << 18;
+    const int64_t least = points * matrix_size(conv.filter) <= cached_filters ? 2 * tile_rows : 9 * tile_rows;
+    block = std::max(cached_floats / (points * (inputs + outputs)) / tile_rows * tile_rows, least);
+    shared = count < block * thread_count();
+    block = std::min(block, count);
+  }
+
+  /// An odd number of cache lines, so that a tile's 36 values fall into different sets.
+  int64_t point_stride(int64_t channels) const { return (ceil_div(block * channels, 16) | 1) * 16; }
+  int64_t block_size() const { return round_up(inputs, 16) + points * (point_stride(inputs) + point_stride(outputs)); }
+
+  struct Corner {
+    int64_t image, row, column;
+  };
+  Corner corner(int64_t tile) const {
+    return {tile / per_image, tile % per_image / across * side, tile % across * side};
+  }
+
+  WindowAxis rows, columns;
+  int64_t across, per_image, count, inputs, outputs;
+  int64_t block;
+  bool shared;  // there are too few tiles for each thread to have its own blocks
+};
+
+void load_tile(const Tiling& tiling, int64_t tile, const float* x, int64_t channels, const float* padding, float* to) {
+  const auto [image, top, left] = tiling.corner(tile);
+  const float* pixels[span][span];
+  for (int i = 0; i < span; ++i) {
+    const int64_t row = tiling.rows.source(top, i);
+    for (int j = 0; j < span; ++j) {
+      const int64_t column = tiling.columns.source(left, j);
+      const bool inside = row >= 0 && row < tiling.rows.input && column >= 0 && column < tiling.columns.input;
+      pixels[i][j] =
+          inside ? x + ((image * tiling.rows.input + row) * tiling.columns.input + column) * channels : padding;
+    }
+  }
+  const int64_t stride = tiling.point_stride(tiling.inputs);
+  for_vectors(channels, [&](int64_t c, auto part) HWY_ATTR {
+    transform_both_axes<span, span, transform_input>(
+        [&](int row, int column) HWY_ATTR { return part.load(pixels[row][column] + c); },
+        [&](int row, int column, Vec result) HWY_ATTR { store(result, to + (row * span + column) * stride + c); });
+  });
+}
+
+void store_tile(const Convolution& conv, const Tiling& tiling, int64_t tile, const float* from,
+                const ConvOperands& in) {
+  const Tiling::Corner corner = tiling.corner(tile);
+  const int64_t channels = conv.filter.outputs;
+  const int64_t height = std::min<int64_t>(side, tiling.rows.output - corner.row);
+  const int64_t width = std::min<int64_t>(side, tiling.columns.output - corner.column);
+  const int64_t row_stride = tiling.columns.output * channels;
+  const int64_t first = (corner.image * tiling.rows.output + corner.row) * row_stride + corner.column * channels;
+  const int64_t stride = tiling.point_stride(tiling.outputs);
+  const ConvActivation clip = conv.activation.only_clips() ? conv.activation : ConvActivation();
+  const float* residual = in.residual;
+  float* y = in.y;
+  for_vectors(channels, [&](int64_t c, auto part) HWY_ATTR {
+    const Vec bias = in.bias != nullptr ? part.load(in.bias + c) : zeros();
+    transform_both_axes<span, side, transform_output>(
+        [&](int row, int column) HWY_ATTR { return load(from + (row * span + column) * stride + c); },
+        [&](int row, int column, Vec result) HWY_ATTR {
+          if (row >= height || column >= width) return;
+          const int64_t at = first + row * row_stride + column * channels + c;
+          if (residual != nullptr) result += part.load(residual + at);
+          part.store(at_most(at_least(result + bias, splat(clip.a)), splat(clip.b)), y + at);
+        });
+  });
+  if (!conv.activation.only_clips()) tenon::activate(conv.activation, y + first, height, width * channels, row_stride);
+}
+
+void convolve_block(const Convolution& conv, const ConvOperands& in, const Tiling& tiling, Span tiles, float* scratch,
+                    const Team& team) {
+  const FilterShape& filter = conv.filter;
+  float* inputs = scratch + round_up(tiling.inputs, 16);
+  float* products = inputs + points * tiling.point_stride(tiling.inputs);
+  for (int64_t i = team.begin(tiles.size()); i < team.end(tiles.size()); ++i) {
+    load_tile(tiling, tiles.begin + i, in.x, filter.inputs, scratch, inputs + i * tiling.inputs);
+  }
+  team.barrier();
+  for (int64_t point = team.begin(points); point < team.end(points); ++point) {
+    Product<float> product{tiles.size(), tiling.outputs, filter.inputs};
+    product.a = {inputs + point * tiling.point_stride(tiling.inputs), tiling.inputs};
+    product.b = Matrix<float>::from_packed(in.packed_filter + point * matrix_size(filter));
+    product.c = products + point * tiling.point_stride(tiling.outputs);
+    product.c_stride = tiling.outputs;
+    multiply_serial(product);
+  }
+  team.barrier();
+  for (int64_t i = team.begin(tiles.size()); i < team.end(tiles.size()); ++i) {
+    store_tile(conv, tiling, tiles.begin + i, products + i * tiling.outputs, in);
+  }
+}
+
+int64_t scratch_size(const Convolution& conv) {
+  const Tiling tiling(conv);
+  return tiling.block_size() * (tiling.shared ? 1 : thread_count());
+}
+
+void convolve(const Convolution& conv, const ConvOperands& in) {
+  const Tiling tiling(conv);
+  const int threads = thread_count();
+  for (int i = 0; i < (tiling.shared ? 1 : threads); ++i)
+    std::fill_n(in.scratch + i * tiling.block_size(), tiling.inputs, 0.0F);
+  run_team(threads, [&](const Team& team) {
+    const Team alone{nullptr, 0, 1};
+    const Team& dividing = tiling.shared ? alone : team;
+    const int64_t end = dividing.end(tiling.count);
+    for (int64_t tile = dividing.begin(tiling.count); tile < end;) {
+      const int64_t even = ceil_div(end - tile, ceil_div(end - tile, tiling.block));
+      const Span block{tile, std::min(tile + round_up(even, tile_rows), end)};
+      convolve_block(conv, in, tiling, block, in.scratch + dividing.index * tiling.block_size(),
+                     tiling.shared ? team : alone);
+      tile = block.end;
+    }
+  });
+}
+
+constexpr ConvMethod method{[](const FilterShape& filter) { return points * matrix_size(filter); }, pack_filter,
+                            scratch_size, convolve};
+
+}  // namespace
+}  // namespace tenon::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tenon {
+
+const ConvMethod& winograd_method() { return *TENON_DISPATCH(method); }
+
+}  // namespace tenon
+#endif

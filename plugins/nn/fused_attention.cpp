@@ -1,0 +1,302 @@
+// softmax(scale Q K' + mask) V without the matrix of scores in memory: a block of queries at a time, and computed again
+// in the backward pass. The operands' leading axes broadcast, and each is read through a permutation of its axes.
+#include <cmath>
+#include <numeric>
+
+#include "plugins/common/product.hpp"
+#include "plugins/nn/attention.hpp"
+#include "plugins/nn/row_kernels.hpp"
+
+namespace tenon {
+namespace {
+
+/// The first four are the inputs. A gradient has the layout of its operand.
+enum Operand { query, key, value, mask, result, operand_count };
+constexpr const char* order_names[] = {"q_perm", "k_perm", "v_perm", nullptr, "y_perm"};
+
+/// Transposing the stored operand by this gives [..., length, width]. The width stays last.
+Ints order_of(const AttributeReader& node, int operand, int rank) {
+  Ints identity(rank);
+  std::iota(identity.begin(), identity.end(), 0);
+  if (operand == mask) return identity;
+  const Ints order = node.attribute_or(order_names[operand], identity);
+  require(std::is_permutation(order.begin(), order.end(), identity.begin(), identity.end()) && order.back() == rank - 1,
+          order_names[operand], " is ", order, ", but must permute ", rank, " axes and keep the last");
+  return order;
+}
+
+template <class T>
+PerAxis<T> to_logical(const PerAxis<T>& stored, const Ints& order) {
+  PerAxis<T> logical;
+  for (const int64_t axis : order) logical.push_back(stored[axis]);
+  return logical;
+}
+
+Dims to_stored(const Dims& logical, const Ints& order) {
+  Dims stored = logical;
+  for (int i = 0; i < logical.size(); ++i) stored[order[i]] = logical[i];
+  return stored;
+}
+
+/// The dims of the operands in logical order, after broadcasting.
+std::array<Dims, operand_count> full_dims(const Signature& s) {
+  const int rank = s.input(query).rank();
+  require(rank >= 2 && s.input(key).rank() == rank && s.input(value).rank() == rank &&
+              (!s.input(mask) || s.input(mask).rank() <= rank),
+          "Q has rank ", rank, ", but it must be 2 or more, as that of K and V, and no less than the mask's");
+  const auto logical = [&](Operand i) { return to_logical(s.input(i).dims(), order_of(s, i, rank)); };
+  const Dims q = logical(query);
+  const Dims k = logical(key);
+  const Dims v = logical(value);
+  Dims scores =
+      broadcast(broadcast(q.slice(0, rank - 2), k.slice(0, rank - 2)), v.slice(0, rank - 2)).append({q[-2], k[-2]});
+  if (s.input(mask)) scores = broadcast(scores, s.input(mask).dims());
+  const Dim width = same(q[-1], k[-1], "the head sizes of Q and K");
+  const Dim keys = same(scores[-1], v[-2], "the lengths of K and V");
+  const auto matrices = [&](Dim rows, Dim columns) { return scores.slice(0, rank - 2).append({rows, columns}); };
+  return {matrices(scores[-2], width), matrices(keys, width), matrices(keys, v[-1]), matrices(scores[-2], keys),
+          matrices(scores[-2], v[-1])};
+}
+
+Dims stored_dims(const Signature& s, int operand) {
+  const Dims dims = full_dims(s)[operand];
+  return to_stored(dims, order_of(s, operand, dims.size()));
+}
+
+/// Where the matrix of each head lies in a tensor.
+struct Layout {
+  int64_t offset(int64_t head, int64_t row = 0) const {
+    int64_t at = row * row_stride;
+    for (int axis = heads.size() - 1; axis >= 0; head /= heads[axis--]) at += head % heads[axis] * strides[axis];
+    return at;
+  }
+  Matrix<float> matrix(const float* data, int64_t head, int64_t row = 0) const {
+    return {data + offset(head, row), row_stride};
+  }
+
+  Shape heads;
+  Strides strides;
+  int64_t row_stride = 0;
+};
+
+Layout layout_of(const Prepare& p, Operand operand, TypeView tensor) {
+  if (!tensor) return {};
+  const Dims full = full_dims(p)[operand];
+  Shape shape = Shape::filled(full.size() - tensor.rank(), 1).append(tensor.shape());
+  Layout layout{{}, to_logical(broadcast_strides(shape, shape), order_of(p, operand, full.size()))};
+  for (const Dim size : full.slice(0, full.size() - 2)) layout.heads.push_back(size.raw());
+  layout.row_stride = layout.strides[-2];
+  return layout;
+}
+
+class Attention {
+ public:
+  Attention(Prepare& p, bool backward) : scale_(p.attribute<float>("scale")), causal_(p.attribute<bool>("is_causal")) {
+    const auto dims = full_dims(p);
+    queries_ = dims[query][-2].raw();
+    keys_ = dims[key][-2].raw();
+    width_ = dims[key][-1].raw();
+    value_width_ = dims[value][-1].raw();
+    heads_ = dims[query].product(0, dims[query].size() - 2).raw();
+    for (const Operand i : {query, key, value, mask}) {
+      inputs_[i] = layout_of(p, i, p.input(i));
+      if (backward) gradients_[i] = layout_of(p, i, p.output(i));
+    }
+    inputs_[result] = layout_of(p, result, backward ? p.input(result) : p.output(0));
+
+    // A block's scores should stay in the first two caches. A causal block skips the keys after its last query.
+    constexpr int64_t cached_scores = 1 << 14;
+    constexpr int64_t min_block = 48;
+    const int64_t most = causal_ ? min_block : std::max(cached_scores / (keys_ + 1), min_block);
+    block_ = round_up(ceil_div(queries_ + 1, ceil_div(queries_ + 1, most)), 6);
+    stride_ = round_up(keys_, 16);
+    scores_size_ = block_ * stride_;
+    const int64_t panels = packed_size(width_, keys_) + (backward ? packed_size(value_width_, keys_) : 0);
+    thread_size_ = scores_size_ * (backward ? 2 : 1) + round_up(panels, 16);
+    scratch_ = p.scratch<float>(thread_count() * thread_size_);
+  }
+
+  void forward(const Call& call) const {
+    const int64_t blocks = ceil_div(queries_, block_);
+    parallel_for(heads_ * blocks, grain(std::min(block_, queries_)), [&](int64_t begin, int64_t end, int thread) {
+      float* weights = scratch_(call) + thread * thread_size_;
+      float* packed_keys = weights + scores_size_;
+      for (int64_t task = begin; task < end; ++task) {
+        const Block block = block_at(task / blocks, task % blocks * block_);
+        if (task == begin || block.row == 0) pack_transposed(call, key, block.head, width_, packed_keys);
+        weigh(call, block, packed_keys, weights);
+        multiply_serial({block.rows,
+                         value_width_,
+                         block.keys,
+                         {weights, stride_},
+                         input(call, value, block.head),
+                         call.out<float>(0) + inputs_[result].offset(block.head, block.row),
+                         inputs_[result].row_stride});
+      }
+    });
+  }
+
+  void backward(const Call& call) const {
+    // Without queries no block writes the gradients of K and V, and no block writes the scores that causality hides.
+    for (const Operand i : {key, value, mask}) {
+      if (call.output(i) && (queries_ == 0 || causal_)) std::fill_n(call.out<float>(i), call.output(i).count(), 0.0F);
+    }
+    parallel_for(heads_, grain(queries_), [&](int64_t begin, int64_t end, int thread) {
+      float* weights = scratch_(call) + thread * thread_size_;
+      float* packed_keys = weights + 2 * scores_size_;
+      float* packed_values = packed_keys + packed_size(width_, keys_);
+      for (int64_t head = begin; head < end; ++head) {
+        pack_transposed(call, key, head, width_, packed_keys);
+        pack_transposed(call, value, head, value_width_, packed_values);
+        for (int64_t row = 0; row < queries_; row += block_) {
+          const Block block = block_at(head, row);
+          weigh(call, block, packed_keys, weights);
+          backward_block(call, block, packed_values, weights, weights + scores_size_);
+        }
+      }
+    });
+  }
+
+ private:
+  /// Some queries of one head, and how many keys they see.
+  struct Block {
+    int64_t head, row, rows, keys;
+  };
+
+  Block block_at(int64_t head, int64_t row) const {
+    const int64_t rows = std::min(block_, queries_ - row);
+    return {head, row, rows, causal_ ? std::min(row + rows, keys_) : keys_};
+  }
+
+  /// How many tasks of that many queries are worth a thread.
+  int64_t grain(int64_t rows) const { return ceil_div(1 << 17, (rows + 8) * keys_ * (width_ + value_width_) + 1); }
+
+  Matrix<float> input(const Call& call, Operand i, int64_t head, int64_t row = 0) const {
+    return inputs_[i].matrix(call.in<float>(i), head, row);
+  }
+
+  void pack_transposed(const Call& call, Operand i, int64_t head, int64_t width, float* packed) const {
+    pack_matrix(input(call, i, head).transposed(), width, keys_, packed);
+  }
+
+  /// The softmax of a block's scores. Rows are padded to whole vectors, with weights of 0.
+  void weigh(const Call& call, const Block& block, const float* packed_keys, float* weights) const {
+    Product<float> scores{block.rows, block.keys, width_};
+    scores.a = input(call, query, block.head, block.row);
+    scores.b = Matrix<float>::from_packed(packed_keys);
+    scores.c = weights;
+    scores.c_stride = stride_;
+    scores.alpha = scale_;
+    if (call.input(mask)) {
+      const Matrix<float> given = input(call, mask, block.head, block.row);
+      const bool varies = inputs_[mask].strides[-1] != 0;
+      scores.accumulate = !varies || given.row_stride != 0;
+      scores.bias = scores.accumulate ? nullptr : given.data;
+      for (int64_t i = 0; i < block.rows && scores.accumulate; ++i) {
+        if (varies) {
+          std::copy_n(given.at(i, 0), block.keys, weights + i * stride_);
+        } else {
+          std::fill_n(weights + i * stride_, block.keys, *given.at(i, 0));
+        }
+      }
+    }
+    multiply_serial(scores);
+    for (int64_t i = 0; i < block.rows; ++i) {
+      const int64_t seen = causal_ ? std::min(block.row + i + 1, keys_) : keys_;
+      std::fill(weights + i * stride_ + seen, weights + (i + 1) * stride_, -INFINITY);
+    }
+    row_kernels().softmax({block.rows, stride_}, false, weights, weights);
+  }
+
+  void backward_block(const Call& call, const Block& block, const float* packed_values, const float* weights,
+                      float* dscores) const {
+    const Matrix<float> dy = input(call, result, block.head, block.row);
+    std::fill_n(dscores, block.keys < stride_ ? block.rows * stride_ : 0, 0.0F);
+    multiply_serial(
+        {block.rows, block.keys, value_width_, dy, Matrix<float>::from_packed(packed_values), dscores, stride_});
+    row_kernels().softmax_gradient({block.rows, stride_}, false, weights, dscores, dscores);
+
+    const auto write = [&](Operand i, Product<float> product) {
+      if (!call.output(i)) return;
+      product.c = call.out<float>(i) + gradients_[i].offset(block.head, i == query ? block.row : 0);
+      product.c_stride = gradients_[i].row_stride;
+      product.accumulate = i != query && block.row > 0;
+      product.alpha = i == value ? 1 : scale_;
+      multiply_serial(product);
+    };
+    write(query, {block.rows, width_, block.keys, {dscores, stride_}, input(call, key, block.head)});
+    write(key, {block.keys, width_, block.rows, {dscores, 1, stride_}, input(call, query, block.head, block.row)});
+    write(value, {block.keys, value_width_, block.rows, {weights, 1, stride_}, dy});
+    for (int64_t i = 0; i < block.rows && call.output(mask); ++i) {
+      std::copy_n(dscores + i * stride_, block.keys,
+                  call.out<float>(mask) + gradients_[mask].offset(block.head, block.row + i));
+    }
+  }
+
+  float scale_;
+  bool causal_;
+  int64_t heads_, queries_, keys_, width_, value_width_;
+  Layout inputs_[operand_count];
+  Layout gradients_[operand_count];
+  int64_t block_, stride_, scores_size_, thread_size_;
+  Scratch<float> scratch_;
+};
+
+Value logical_input(const Rule& r, Operand i) { return transpose(r.input(i), order_of(r, i, r.input(query).rank())); }
+
+Values expand_attention(Rule& r) {
+  const int rank = r.input(query).rank();
+  const Value scores = scaled_scores(logical_input(r, query), logical_input(r, key), r.attribute<double>("scale"));
+  Value masked = r.input(mask) ? scores + r.input(mask) : scores;
+  if (r.attribute<bool>("is_causal")) masked = hide_future(masked, scalar(DType::int64, 0));
+  const Value y = emit("MatMul", {emit("Softmax", {masked}), logical_input(r, value)});
+  return transpose(y, inverse_order(order_of(r, result, rank)));
+}
+
+Op attention_schema(const Pack& pack, const char* name) {
+  return pack.op("ai.tenon", name, 1)
+      .input("Q", "T", param::broadcasts)
+      .input("K", "T", param::broadcasts)
+      .input("V", "T", param::broadcasts)
+      .input("mask", "T", param::optional | param::broadcasts)
+      .type("T", floats)
+      .attribute("scale", 1.0F)
+      .attribute("is_causal", 0)
+      .optional<Ints>("q_perm")
+      .optional<Ints>("k_perm")
+      .optional<Ints>("v_perm")
+      .optional<Ints>("y_perm");
+}
+
+}  // namespace
+
+TENON_OPS(pack) {
+  attention_schema(pack, "FusedAttention")
+      .doc("softmax(scale Q K' + mask) V, where each operand stands for its transpose by its perm.")
+      .output("Y", "T")
+      .shape([](Infer& c) { c.set(0, stored_dims(c, result)); })
+      .gradient([](Gradient& g) {
+        const Values inputs{g.input(query), g.input(key), g.input(value), g.input(mask), g.output_grad(0)};
+        const Values found = emit(4, "ai.tenon.FusedAttentionGrad", inputs, g.attributes());
+        for (const Operand i : {query, key, value, mask}) g.set(i, found[i]);
+      })
+      .expansion(expand_attention)
+      .kernel<float>(
+          [](Prepare& p) -> Run { return [attention = Attention(p, false)](Call& call) { attention.forward(call); }; });
+
+  attention_schema(pack, "FusedAttentionGrad")
+      .doc("The gradients of FusedAttention, for its operands after broadcasting.")
+      .input("dY", "T")
+      .output("dQ", "T", param::optional)
+      .output("dK", "T", param::optional)
+      .output("dV", "T", param::optional)
+      .output("dmask", "T", param::optional)
+      .shape([](Infer& c) {
+        for (const Operand i : {query, key, value, mask}) c.set(i, stored_dims(c, i));
+        c.expect(result, "dY", stored_dims(c, result));
+      })
+      .kernel<float>(
+          [](Prepare& p) -> Run { return [attention = Attention(p, true)](Call& call) { attention.backward(call); }; });
+}
+
+}  // namespace tenon
