@@ -177,7 +177,7 @@ TENON_OPS(pack) {
       .shape(ctc_shape)
       .gradient(ctc_gradient)
       .kernel<float, double>([](Prepare& p, auto zero) -> Run { return CtcKernel<decltype(zero)>(p); });
-  pack.rewrite("absorb_log_softmax", "ai.tenon.CtcLosses", Stage::recognize, absorb_log_softmax);
+  pack.rewrite("absorb a LogSoftmax", "ai.tenon.CtcLosses", Stage::recognize, absorb_log_softmax);
 
   graphcore_loss(pack, "Ctc")
       .doc("Minus the log probability of all alignments that collapse to each target, and its gradient by the logits.")

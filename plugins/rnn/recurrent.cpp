@@ -1,4 +1,6 @@
 // ONNX's LSTM, GRU and RNN, and the ops that stand in for them in training and with packed weights.
+#include "plugins/rnn/recurrent.hpp"
+
 #include "plugins/rnn/sweep.hpp"
 
 namespace tenon {
@@ -92,35 +94,6 @@ void backward_shape(Infer& c) {
   c.set(p_grad, c.input(p_input) ? Dims{directions, hidden * 3} : Dims{0});
 }
 
-bool is_zero(Value x) {
-  const auto all_zero = [](TensorView tensor) {
-    return std::all_of(tensor.raw(), tensor.raw() + tensor.bytes(),
-                       [](std::byte part) { return part == std::byte{0}; });
-  };
-  if (const TensorView known = x.constant()) return all_zero(known);
-  const Node node = x.producer();
-  if (node.is("ConstantOfShape")) return !node.has_attribute("value") || all_zero(node.attribute<TensorView>("value"));
-  return (node.is("Expand") || node.is("Slice") || node.is("Cast")) && is_zero(node.input(0));
-}
-
-/// A node as the operands and attributes of ai.tenon.Recurrent.
-struct Recurrent {
-  explicit Recurrent(const Node& node) : inputs(node.inputs()), attributes(node.attributes()) {
-    inputs.resize(p_input + 1);
-    if (node.domain() != "ai.tenon") set({"cell", node.op_type()});
-  }
-
-  void set(const Attribute& attribute) {
-    std::erase_if(attributes, [&](const Attribute& other) { return other.name() == attribute.name(); });
-    attributes.push_back(attribute);
-  }
-
-  Values emit() const { return tenon::emit(tape_output + 1, "ai.tenon.Recurrent", inputs, attributes); }
-
-  Values inputs;
-  Attributes attributes;
-};
-
 void recurrent_gradient(Gradient& g) {
   require(!g.input(packed_input) && !g.output_grad(tape_output), "packed weights and the tape have no gradient");
   Recurrent node(g);
@@ -138,32 +111,6 @@ void recurrent_gradient(Gradient& g) {
   g.set(initial_h_input, grads[initial_h_grad]);
   g.set(initial_c_input, grads[initial_c_grad]);
   g.set(p_input, grads[p_grad]);
-}
-
-/// Exporters spell out a state of zeros. Without it the first step needs no recurrent product.
-Values drop_zero_states(Rule& node) {
-  Values inputs = node.inputs();
-  for (const int i : {initial_h_input, initial_c_input}) {
-    const Value state = node.input(i);
-    if (state && is_zero(state)) inputs[i] = Value();
-  }
-  if (inputs == node.inputs()) return {};
-  return emit(node.output_count(), text(node.domain(), node.domain().empty() ? "" : ".", node.op_type()), inputs,
-              node.attributes());
-}
-
-/// Constant weights are packed once. A kernel packs others itself, each thread the part that it then reads.
-Values pack_weights(Rule& rule) {
-  const Value w = rule.input(w_input);
-  const Value r = rule.input(r_input);
-  const Value b = rule.input(b_input);
-  if (rule.device() != "cpu" || !w.constant() || !r.constant() || (b && !b.constant())) return {};
-  Recurrent node(rule);
-  node.set({"hidden_size", r.size(2)});
-  node.set({"input_size", w.size(2)});
-  node.inputs.push_back(emit("ai.tenon.PackRecurrent", {w, r, b}, node.attributes));
-  node.inputs[w_input] = node.inputs[r_input] = node.inputs[b_input] = Value();
-  return node.emit();
 }
 
 template <class T>
@@ -242,8 +189,6 @@ void define_onnx_op(const Pack& pack, const char* op_type, const char* doc) {
       .shape([kind](Infer& c) { forward_shape(c, kind); })
       .gradient(recurrent_gradient)
       .kernel(kernel_types, [kind](Prepare& p) { return forward_kernel(p, kind); });
-  pack.rewrite("pack_recurrent_weights", op_type, Stage::layout, pack_weights);
-  pack.rewrite("drop_zero_states", op_type, Stage::simplify, drop_zero_states);
 }
 
 }  // namespace
@@ -282,11 +227,6 @@ TENON_OPS(pack) {
       .shape(pack_shape)
       .kernel<float>(pack_kernel<float>)
       .kernel<double>(pack_kernel<double>);
-
-  pack.rewrite("pack_recurrent_weights", "ai.tenon.Recurrent", Stage::layout, pack_weights);
-  for (const char* op : {"ai.tenon.Recurrent", "ai.tenon.RecurrentGrad"}) {
-    pack.rewrite("drop_zero_states", op, Stage::simplify, drop_zero_states);
-  }
 }
 
 }  // namespace tenon
