@@ -2,8 +2,8 @@
 #include "plugins/nn/attention.hpp"
 
 #include <cmath>
-#include <numeric>
 
+#include "plugins/common/patterns.hpp"
 #include "plugins/nn/images.hpp"
 
 namespace tenon {
@@ -159,12 +159,7 @@ Values rotary_embedding(Rule& r) {
 
 }  // namespace
 
-Value transpose_matrices(Value x) {
-  Ints order(x.rank());
-  std::iota(order.begin(), order.end(), 0);
-  std::swap(order[order.size() - 1], order[order.size() - 2]);
-  return transpose(x, order);
-}
+Value transpose_matrices(Value x) { return transpose(x, matrix_transposition(x.rank())); }
 
 Ints inverse_order(const Ints& order) {
   Ints inverse(order.size());

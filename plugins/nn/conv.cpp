@@ -65,13 +65,6 @@ Values conv_transpose(Rule& r) {
   return add_bias(to_channels_first(y, rank), r.input(2));
 }
 
-/// A scalar, or a vector along the first of `rank` axes.
-Value along_first_axis(Value parameter, int rank) {
-  Ints shape(rank, 1);
-  shape[0] = -1;
-  return reshape(parameter, ints(shape));
-}
-
 Value conv_integer(const Rule& r, Value x, Value filter, Value x_zero, Value filter_zero, Value bias) {
   x = cast(x, DType::int32);
   filter = cast(filter, DType::int32);

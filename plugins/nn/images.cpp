@@ -171,6 +171,12 @@ Value per_channel(Value vector, Value x) {
   return axes.empty() ? vector : unsqueeze(vector, axes);
 }
 
+Value along_first_axis(Value parameter, int rank) {
+  Ints shape(rank, 1);
+  shape[0] = -1;
+  return reshape(parameter, ints(shape));
+}
+
 Value split_axis(Value x, int64_t axis, int64_t parts) {
   require(parts > 0, "an axis cannot be split into ", parts, " groups");
   if (x.has_rank() && x.dim(axis).known()) {

@@ -31,6 +31,8 @@ Value to_channels_first(Value x, int rank);
 
 /// Gives a vector the shape that broadcasts it along axis 1 of x.
 Value per_channel(Value vector, Value x);
+/// Gives a scalar or a vector the shape that broadcasts it along the first of `rank` axes.
+Value along_first_axis(Value parameter, int rank);
 
 /// Reshapes an axis into `parts` and what is left of it.
 Value split_axis(Value x, int64_t axis, int64_t parts);
