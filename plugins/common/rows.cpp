@@ -131,14 +131,14 @@ void for_stretches(int64_t begin, int64_t end, int64_t length, F f) {
 
 }  // namespace
 
-void check_indices(TensorView indices, int64_t size, int64_t* positions) {
+void check_indices(TensorView indices, int64_t size, int64_t* positions, Negative negative) {
   parallel_for(indices.count(), thread_bytes / sizeof(int64_t), [&](int64_t begin, int64_t end) {
     const int64_t* given = indices.raw<int64_t>();
     if (indices.dtype() != DType::int64) {
       load_as(indices.dtype(), indices.raw() + begin * size_of(indices.dtype()), end - begin, positions + begin);
       given = positions;
     }
-    for (int64_t i = begin, limit = size; i < end; ++i) positions[i] = checked_index(given[i], limit);
+    for (int64_t i = begin, limit = size; i < end; ++i) positions[i] = checked_index(given[i], limit, negative);
   });
 }
 

@@ -7,14 +7,18 @@
 
 namespace tenon {
 
-/// The position that an index in [-size, size) stands for. Any other is an error.
-inline int64_t checked_index(int64_t index, int64_t size) {
-  if (index < -size || index >= size) fail("the index ", +index, " is out of range for an axis of size ", +size);
-  return index < 0 ? index + size : index;
+/// What a negative index means.
+enum class Negative { from_end, refused };
+
+/// The position that an index stands for, in [0, size). One out of range is an error.
+inline int64_t checked_index(int64_t index, int64_t size, Negative negative = Negative::from_end) {
+  if (static_cast<uint64_t>(index) < static_cast<uint64_t>(size)) return index;
+  if (negative == Negative::from_end && index < 0 && index >= -size) return index + size;
+  fail("the index ", +index, " is out of range for an axis of size ", +size);
 }
 
 /// Applies checked_index to a tensor of any integer type.
-void check_indices(TensorView indices, int64_t size, int64_t* positions);
+void check_indices(TensorView indices, int64_t size, int64_t* positions, Negative negative = Negative::from_end);
 
 /// Pairs a table [outer, rows, width] with a list [outer, count, width]: entry e goes with row positions[e].
 struct RowPairs {

@@ -1,0 +1,269 @@
+// ONNX's gathers and scatters: by an index for each element, or by tuples of indices.
+#include "plugins/common/strided_copy.hpp"
+#include "plugins/sparse/scatter.hpp"
+
+namespace tenon {
+namespace {
+
+int axis_of(const AttributeReader& node, int rank) { return normalize_axis(node.attribute<int64_t>("axis"), rank); }
+
+void check_elements(const Infer& c, const Dims& list) {
+  check_element_shapes(c.input(1).dims(), list, c.input(0).dims(), axis_of(c, c.input(0).rank()));
+}
+
+ElementPairs element_pairs(const Prepare& p, TypeView list) {
+  return {p, p.input(1).shape(), list.shape(), p.input(0).shape(), axis_of(p, p.input(0).rank())};
+}
+
+void infer_gather_elements(Infer& c) {
+  const Dims list = c.input(2) ? c.sizes(2) : c.input(1).dims();
+  c.set(0, list);
+  check_elements(c, list);
+}
+
+void gather_elements_gradient(Gradient& g) {
+  const auto axis = g.attribute<int64_t>("axis");
+  g.set(0, scatter_broadcast(zeros_like(g.input(0)), g.input(1), g.output_grad(0), axis, Combine::add));
+}
+
+Run prepare_gather_elements(Prepare& p) {
+  return [pairs = element_pairs(p, p.output(0))](Call& call) {
+    gather_rows(pairs(call, call.input(1)), call.input(0), call.output(0));
+  };
+}
+
+Values expand_gather_broadcast(Rule& r) {
+  return emit("GatherElements", {r.input(0), expand(r.input(1), r.input(2))}, r.attributes());
+}
+
+void infer_scatter_broadcast(Infer& c) {
+  like_input(c);
+  check_elements(c, c.input(2).dims());
+}
+
+void infer_scatter_elements(Infer& c) {
+  infer_scatter_broadcast(c);
+  c.expect(2, "updates", c.input(1).dims());
+}
+
+void scatter_elements_gradient(Gradient& g) {
+  const Value indices = g.input(1);
+  const auto axis = g.attribute<int64_t>("axis");
+  const auto gather = [&](Value table) { return gather_broadcast(table, indices, shape_of(g.input(2)), axis); };
+  const auto scatter = [&](Value table, Value list, Combine combine) {
+    return scatter_broadcast(table, indices, list, axis, combine);
+  };
+  scatter_gradient(g, {0, 2, true, gather, scatter});
+}
+
+/// The kernel of an op that scatters input 2 into input 0, where input 1 says.
+template <class Pairs>
+Run prepare_scatter(Prepare& p, Pairs pairs) {
+  p.may_overwrite(0, 0);
+  return [pairs, combine = reduction_of(p)](Call& call) {
+    const RowPairs rows = pairs(call, call.input(1));
+    copy_tensor(call.output(0), call.input(0));
+    scatter_rows(rows, combine, call.input(2), call.output(0));
+  };
+}
+
+Values expand_scatter_broadcast(Rule& r) {
+  return emit("ScatterElements", {r.input(0), expand(r.input(1), shape_of(r.input(2))), r.input(2)}, r.attributes());
+}
+
+/// The indices before they were expanded, at the same rank; false if they were not.
+Value unexpanded(Value indices) {
+  const Node expansion = indices.producer("Expand");
+  if (!expansion || !indices.has_rank() || !expansion.input(0).has_rank()) return {};
+  Value small = expansion.input(0);
+  while (small.rank() < indices.rank()) small = unsqueeze(small, {0});
+  return small;
+}
+
+Values gather_without_expanding(Rule& r) {
+  const Value indices = unexpanded(r.input(1));
+  if (!indices) return {};
+  return gather_broadcast(r.input(0), indices, shape_of(r.input(1)), r.attribute<int64_t>("axis"));
+}
+
+Values scatter_without_expanding(Rule& r) {
+  const Value indices = unexpanded(r.input(1));
+  if (!indices) return {};
+  const Value updates = reshape(r.input(2), shape_of(r.input(1)));  // they must still match the expanded indices
+  return scatter_broadcast(r.input(0), indices, updates, r.attribute<int64_t>("axis"), reduction_of(r));
+}
+
+Values gather_by_vector(Rule& r) {
+  const Value table = r.input(0);
+  const Value indices = r.input(1);
+  if (!table.has_rank() || !indices.has_rank() || !r.output(0).has_rank()) return {};
+  const int axis = axis_of(r, table.rank());
+  for (int k = 0; k < table.rank(); ++k) {
+    if (k != axis && !(indices.dim(k) == 1 && table.dim(k) == r.output(0).dim(k))) return {};
+  }
+  return gather(table, expand(as_vector(indices), slice(r.input(2), 0, axis, axis + 1)), axis);
+}
+
+int batch_dims(const AttributeReader& node) { return node.attribute_or("batch_dims", 0); }
+
+/// The shape of the slices that the tuples in input 1 name in input 0.
+Dims sliced_by_tuples(const Infer& c) {
+  const Dims data = c.input(0).dims();
+  Dims dims = c.input(1).dims();
+  const int batch = batch_dims(c);
+  require(batch >= 0 && batch < dims.size() && batch < data.size(), "the data ", data, " and the indices ", dims,
+          " must each have more than ", batch, " axes");
+  const int64_t length = c.input(1).size(-1);
+  require(length <= data.size() - batch, "tuples of ", length, " indices are too long for the shape ", data);
+  dims.erase(-1);
+  for (int axis = 0; axis < batch; ++axis) dims[axis] = same(dims[axis], data[axis], "the batch sizes");
+  return dims.append(data.slice(batch + static_cast<int>(length)));
+}
+
+/// Pairs each tuple of indices with the slice that it names.
+class TuplePairs {
+ public:
+  explicit TuplePairs(const Prepare& p) {
+    const Shape data = p.input(0).shape();
+    const Shape indices = p.input(1).shape();
+    const int batch = batch_dims(p);
+    const int last = batch + static_cast<int>(indices[-1]);
+    sizes_ = data.slice(batch, last);
+    per_sample_ = indices.product(batch, indices.size() - 1);
+    pairs_ = {nullptr, indices.product(0, indices.size() - 1), data.product(0, last), data.product(last)};
+    positions_ = p.scratch<int64_t>(pairs_.count);
+  }
+
+  RowPairs operator()(const Call& call, TensorView indices) const {
+    constexpr int64_t thread_tuples = 8192;  // fewer are done faster than another thread starts
+    int64_t* positions = positions_(call);
+    parallel_for(pairs_.count, thread_tuples, [&](int64_t begin, int64_t end) {
+      const int64_t* index = indices.data<int64_t>() + begin * sizes_.size();
+      for (int64_t tuple = begin; tuple < end; ++tuple) {
+        int64_t row = tuple < per_sample_ ? 0 : tuple / per_sample_;
+        for (const int64_t size : sizes_) row = row * size + checked_index(*index++, size);
+        positions[tuple] = row;
+      }
+    });
+    RowPairs pairs = pairs_;
+    pairs.positions = positions;
+    return pairs;
+  }
+
+ private:
+  Shape sizes_;
+  int64_t per_sample_;
+  RowPairs pairs_{};
+  Scratch<int64_t> positions_;
+};
+
+Value scatter_nd(Value table, Value indices, Value list, Combine combine) {
+  return emit("ScatterND", {table, indices, list}, {{"reduction", reduction_name(combine)}});
+}
+
+// ScatterND has no batch axes, so their coordinates join the tuples.
+void gather_nd_gradient(Gradient& g) {
+  const Value indices = g.input(1);
+  Values columns;
+  for (int axis = 0; axis < batch_dims(g); ++axis) {
+    const Value coordinates = along_axis(iota(axis_size(indices, axis)), indices.rank() - 1 - axis);
+    columns.push_back(expand(coordinates, concat({shape_of(indices, 0, -1), ints({1})})));
+  }
+  g.set(0, scatter_nd(zeros_like(g.input(0)), concat(columns.append(indices), -1), g.output_grad(0), Combine::add));
+}
+
+Run prepare_gather_nd(Prepare& p) {
+  return
+      [pairs = TuplePairs(p)](Call& call) { gather_rows(pairs(call, call.input(1)), call.input(0), call.output(0)); };
+}
+
+Values gather_by_single_index(Rule& r) {
+  const Value indices = r.input(1);
+  if (batch_dims(r) != 0 || !indices.has_rank() || !(indices.dim(-1) == 1)) return {};
+  return gather(r.input(0), squeeze(indices, {-1}));
+}
+
+void infer_scatter_nd(Infer& c) {
+  like_input(c);
+  c.expect(2, "updates", sliced_by_tuples(c));
+}
+
+void scatter_nd_gradient(Gradient& g) {
+  const Value indices = g.input(1);
+  const auto gather = [&](Value table) { return emit("GatherND", {table, indices}); };
+  const auto scatter = [&](Value table, Value list, Combine combine) {
+    return scatter_nd(table, indices, list, combine);
+  };
+  scatter_gradient(g, {0, 2, true, gather, scatter});
+}
+
+Op gathers(const Op& op, TypeSet indices) {
+  return op.input("data", "T").input("indices", indices).output("output", "T").type("T", any_type);
+}
+
+Op gathers_elements(const Op& op) {
+  return gathers(op, index_types)
+      .attribute("axis", 0)
+      .shape(infer_gather_elements)
+      .gradient(gather_elements_gradient)
+      .kernel(any_type, prepare_gather_elements);
+}
+
+Op scatters(const Op& op, TypeSet indices) {
+  return gathers(op, indices)
+      .input("updates", "T")
+      .choice("reduction", {"none", "add", "mul", "max", "min"})
+      .simplify(widen_for_combining);
+}
+
+Op scatters_elements(const Op& op) {
+  return scatters(op, index_types)
+      .attribute("axis", 0)
+      .gradient(scatter_elements_gradient)
+      .kernel(any_type, [](Prepare& p) { return prepare_scatter(p, element_pairs(p, p.input(2))); });
+}
+
+}  // namespace
+
+TENON_OPS(pack) {
+  gathers_elements(pack.op("GatherElements", 11)).doc("Takes one element for each index, along an axis.");
+  gathers_elements(pack.op("ai.tenon", "GatherBroadcast", 1))
+      .doc("GatherElements with indices that broadcast to the output's shape.")
+      .input("shape", DType::int64)
+      .expansion(expand_gather_broadcast);
+
+  gathers(pack.op("Scatter", 9), index_types)
+      .doc("The earlier name of ScatterElements.")
+      .input("updates", "T")
+      .attribute("axis", 0)
+      .expansion([](Rule& r) -> Values { return emit("ScatterElements", r.inputs(), r.attributes()); });
+  scatters_elements(pack.op("ScatterElements", 11))
+      .doc("Combines each update into the element that its index names along an axis.")
+      .shape(infer_scatter_elements);
+  scatters_elements(pack.op("ai.tenon", "ScatterBroadcast", 1))
+      .doc("ScatterElements with indices that broadcast to the updates' shape.")
+      .shape(infer_scatter_broadcast)
+      .expansion(expand_scatter_broadcast);
+
+  gathers(pack.op("GatherND", 11), DType::int64)
+      .doc("Takes the slice that each tuple of indices names.")
+      .attribute("batch_dims", 0)
+      .shape([](Infer& c) { c.set(0, sliced_by_tuples(c)); })
+      .gradient(gather_nd_gradient)
+      .kernel(any_type, prepare_gather_nd);
+
+  scatters(pack.op("ScatterND", 11), DType::int64)
+      .doc("Combines each update into the slice that its tuple of indices names.")
+      .shape(infer_scatter_nd)
+      .gradient(scatter_nd_gradient)
+      .kernel(any_type, [](Prepare& p) { return prepare_scatter(p, TuplePairs(p)); });
+
+  for (const Stage stage : {Stage::recognize, Stage::simplify}) {
+    pack.rewrite("gather without expanding the indices", "GatherElements", stage, gather_without_expanding);
+    pack.rewrite("scatter without expanding the indices", "ScatterElements", stage, scatter_without_expanding);
+    pack.rewrite("gather by a vector", "ai.tenon.GatherBroadcast", stage, gather_by_vector);
+    pack.rewrite("gather by tuples of one", "GatherND", stage, gather_by_single_index);
+  }
+}
+
+}  // namespace tenon
