@@ -1,0 +1,91 @@
+// If.
+#include "plugins/control/values.hpp"
+
+namespace tenon {
+namespace {
+
+const char* branch_for(TensorView condition) { return condition.scalar<bool>() ? "then_branch" : "else_branch"; }
+
+void check_branches(const AttributeReader& node, int outputs) {
+  for (const char* name : {"then_branch", "else_branch"}) {
+    const auto body = node.attribute<Body>(name);
+    require(body.input_count() == 0 && body.output_count() == outputs, name, " has ", body.input_count(),
+            " inputs and ", body.output_count(), " outputs, but 0 and ", outputs, " are expected");
+  }
+}
+
+Values inline_known_branch(Rule& r) {
+  check_branches(r, r.output_count());
+  const TensorView condition = r.input(0).constant();
+  return condition ? inline_body(r.attribute<Body>(branch_for(condition)), {}) : Values();
+}
+
+/// A branch need only suit the shapes for which it is taken, so an error in one of them waits until it is.
+std::vector<Type> either_branch(const Infer& c) {
+  std::vector<Type> types;
+  try {
+    types = c.infer_body("then_branch", {});
+  } catch (const Error&) {
+    return c.infer_body("else_branch", {});
+  }
+  std::vector<Type> others;
+  try {
+    others = c.infer_body("else_branch", {});
+  } catch (const Error&) {
+    return types;
+  }
+  for (size_t i = 0; i < types.size(); ++i) types[i] = either(types[i], others[i], text("output ", i));
+  return types;
+}
+
+void infer_if(Infer& c) {
+  const std::vector<Type> types = c.has_value(0) ? c.infer_body(branch_for(c.value(0)), {}) : either_branch(c);
+  for (int i = 0; i < c.output_count(); ++i) c.set_type(i, types[i]);
+  c.value(0);
+}
+
+// Another If, whose branches compute these again and differentiate them.
+void if_gradient(Gradient& g) {
+  refuse_random_body(g);
+  const Values captures = g.captures();
+  Values wanted;
+  for (int k = 0; k < std::ssize(captures); ++k) {
+    if (g.needs(1 + k)) wanted.push_back(captures[k]);
+  }
+  Values seeds;
+  for (int i = 0; i < g.output_count(); ++i) seeds.push_back(g.output_grad(i));
+  const auto backward = [&](const char* name) {
+    const auto build = [&](const Values&) {
+      return gradients(inline_body(g.attribute<Body>(name), {}), seeds, wanted);
+    };
+    return Attribute(name, make_body({}, build));
+  };
+  const Values found =
+      emit(static_cast<int>(wanted.size()), "If", {g.input(0)}, {backward("then_branch"), backward("else_branch")});
+  auto next = found.begin();
+  for (int i = 1; i < g.operand_count(); ++i) {
+    if (g.needs(i)) g.set(i, *next++);
+  }
+}
+
+void run_if(Call& call) {
+  const std::vector<Handle> results = call.run_body(branch_for(call.input(0)), {});
+  for (int i = 0; i < call.output_count(); ++i) call.set_output(i, results[i]);
+}
+
+}  // namespace
+
+TENON_OPS(pack) {
+  pack.op("If", 1)
+      .doc("Runs one of two graphs.")
+      .input("cond", DType::boolean)
+      .output("outputs", any_type, param::variadic | param::any_kind)
+      .required<Body>("then_branch")
+      .required<Body>("else_branch")
+      .simplify(inline_known_branch)
+      .shape(infer_if)
+      .gradient(if_gradient)
+      .kernel(DType::boolean, run_if);
+}
+
+}  // namespace tenon
