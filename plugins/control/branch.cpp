@@ -20,20 +20,9 @@ Values inline_known_branch(Rule& r) {
   return condition ? inline_body(r.attribute<Body>(branch_for(condition)), {}) : Values();
 }
 
-/// A branch need only suit the shapes for which it is taken, so an error in one of them waits until it is.
 std::vector<Type> either_branch(const Infer& c) {
-  std::vector<Type> types;
-  try {
-    types = c.infer_body("then_branch", {});
-  } catch (const Error&) {
-    return c.infer_body("else_branch", {});
-  }
-  std::vector<Type> others;
-  try {
-    others = c.infer_body("else_branch", {});
-  } catch (const Error&) {
-    return types;
-  }
+  std::vector<Type> types = c.infer_body("then_branch", {});
+  const std::vector<Type> others = c.infer_body("else_branch", {});
   for (size_t i = 0; i < types.size(); ++i) types[i] = either(types[i], others[i], text("output ", i));
   return types;
 }
@@ -41,7 +30,6 @@ std::vector<Type> either_branch(const Infer& c) {
 void infer_if(Infer& c) {
   const std::vector<Type> types = c.has_value(0) ? c.infer_body(branch_for(c.value(0)), {}) : either_branch(c);
   for (int i = 0; i < c.output_count(); ++i) c.set_type(i, types[i]);
-  c.value(0);
 }
 
 // Another If, whose branches compute these again and differentiate them.

@@ -17,7 +17,8 @@ Types counter_types() { return {{DType::int64, Dims{}}, {DType::boolean, Dims{}}
 
 bool same_knowledge(const Type& a, const Type& b) {
   if (a.optional != b.optional || !a.dims || !b.dims) return a.optional == b.optional && !a.dims && !b.dims;
-  return std::equal(a.dims->begin(), a.dims->end(), b.dims->begin(), [](Dim x, Dim y) { return x.raw() == y.raw(); });
+  const auto same_size = [](Dim x, Dim y) { return x.raw() == y.raw(); };
+  return std::equal(a.dims->begin(), a.dims->end(), b.dims->begin(), b.dims->end(), same_size);
 }
 
 /// Infers a body whose inputs from `first_input` on are fed by its outputs from `first_output` on. It widens the types
@@ -286,18 +287,17 @@ Op loop_schema(const Op& op) {
 }  // namespace
 
 TENON_OPS(pack) {
-  const TypeSet even_without_inputs = any_type | DType::undefined;
   loop_schema(pack.op("Loop", 1))
       .doc("Runs a graph at most M times, while its condition holds.")
       .shape(infer_loop)
       .gradient(loop_gradient)
-      .kernel(even_without_inputs, prepare_loop);
+      .kernel(any_type, prepare_loop);
 
   loop_schema(pack.op("ai.tenon", "LoopGrad", 1))
       .doc("Replays a Loop, and runs the backward body on its trips in reverse.")
       .required<Body>("backward")
       .shape(infer_loop_grad)
-      .kernel(even_without_inputs, prepare_loop_grad);
+      .kernel(any_type, prepare_loop_grad);
 }
 
 }  // namespace tenon

@@ -22,6 +22,15 @@ Type as_sequence(Type item) {
   return item;
 }
 
+/// The dims of the items of a sequence that is known to have none. They give way to those of any item, so that a list
+/// which a loop fills has a known rank.
+Dims no_items() { return Dims::filled(max_rank, 0); }
+bool has_no_items(const Type& type) { return type.sequence && type.dims == no_items(); }
+
+void infer_at(Infer& c) {
+  if (!has_no_items(c.input(0).type())) like_input(c);
+}
+
 void like_first(Infer& c) { c.set_type(0, c.input(0).type()); }
 
 /// The position that input i gives in the sequence, from the front; by default the last of `choices`.
@@ -64,11 +73,7 @@ void at_gradient(Gradient& g) {
   g.set(0, emit("SequenceInsert", {emit("SequenceErase", {zeros_of(g.input(0)), at}), g.output_grad(0), at}));
 }
 
-void infer_insert(Infer& c) {
-  const Type item = as_sequence(c.input(1).type());
-  const bool was_empty = c.input(0).has_shape() && c.input(0).count() == 0;
-  c.set_type(0, was_empty ? item : either(c.input(0).type(), item, "an item"));
-}
+void infer_insert(Infer& c) { c.set_type(0, either(c.input(0).type(), as_sequence(c.input(1).type()), "an item")); }
 
 void insert_gradient(Gradient& g) {
   const Value at = from_front(g, 2);
@@ -146,6 +151,7 @@ void run_split(Call& call) {
 }
 
 void infer_concat(Infer& c) {
+  if (has_no_items(c.input(0).type())) return;
   Dims dims = c.input(0).dims();
   const auto axis = c.attribute<int64_t>("axis");
   if (c.attribute<bool>("new_axis")) dims.insert(normalize_axis(axis, dims.size() + 1), 1);
@@ -221,6 +227,10 @@ Type either(const Type& a, const Type& b, const std::string& what) {
   require(a.dtype == b.dtype, what, " may be ", a.dtype, " or ", b.dtype, ", but must have one type");
   require(a.sequence == b.sequence, what, " may be a tensor or a sequence, but must have one type");
   Type common{a.dtype, std::nullopt, a.sequence, a.optional || b.optional};
+  if (has_no_items(a) || has_no_items(b)) {
+    common.dims = has_no_items(a) ? b.dims : a.dims;
+    return common;
+  }
   if (!a.dims || !b.dims || a.dims->size() != b.dims->size()) return common;
   common.dims = unknown_dims(a.dims->size());
   for (int axis = 0; axis < a.dims->size(); ++axis) {
@@ -230,7 +240,7 @@ Type either(const Type& a, const Type& b, const std::string& what) {
 }
 
 Type without_sizes(Type type) {
-  if (type.dims) type.dims = unknown_dims(type.dims->size());
+  if (type.dims && !has_no_items(type)) type.dims = unknown_dims(type.dims->size());
   return type;
 }
 
@@ -290,7 +300,9 @@ TENON_OPS(pack) {
       .doc("A sequence of no tensors.")
       .type("T", any_type)
       .attribute("dtype", DType::float32)
-      .shape([](Infer& c) { c.set_type(0, as_sequence({c.attribute<DType>("dtype")})); })
+      .shape([](Infer& c) {
+        c.set_type(0, as_sequence({c.attribute<DType>("dtype"), no_items()}));
+      })
       .kernel(any_type, run_construct);
 
   to_sequence(pack.op("SequenceConstruct", 11))
@@ -305,7 +317,7 @@ TENON_OPS(pack) {
       .doc("The tensor at a position.")
       .input("position", index_types)
       .output("tensor", "T")
-      .shape(like_input)
+      .shape(infer_at)
       .gradient(at_gradient)
       .kernel(any_type,
               [](Call& call) { call.set_output(0, call.input(0).item(position(call, 1, call.input(0).count()))); });

@@ -71,10 +71,23 @@ Values expand_scatter_broadcast(Rule& r) {
   return emit("ScatterElements", {r.input(0), expand(r.input(1), shape_of(r.input(2))), r.input(2)}, r.attributes());
 }
 
+/// The first column of constant indices whose columns are all equal, as a folded Expand leaves them; otherwise false.
+Value repeated_column(Value indices) {
+  const TensorView data = indices.constant();
+  if (!data || data.rank() < 2 || data.size(-1) < 2) return {};
+  const int64_t size = size_of(data.dtype());
+  const int64_t row = data.size(-1) * size;
+  for (const std::byte* at = data.raw(); at < data.raw() + data.bytes(); at += row) {
+    if (std::memcmp(at, at + size, row - size) != 0) return {};
+  }
+  return slice(indices, -1, 0, 1);
+}
+
 /// The indices before they were expanded, at the same rank; false if they were not.
 Value unexpanded(Value indices) {
   const Node expansion = indices.producer("Expand");
-  if (!expansion || !indices.has_rank() || !expansion.input(0).has_rank()) return {};
+  if (!expansion) return repeated_column(indices);
+  if (!indices.has_rank() || !expansion.input(0).has_rank()) return {};
   Value small = expansion.input(0);
   while (small.rank() < indices.rank()) small = unsqueeze(small, {0});
   return small;

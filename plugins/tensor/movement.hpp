@@ -15,11 +15,4 @@ Ints permutation(const AttributeReader& transpose, int rank);
 /// The axes that optional input `i` lists, each counted from the front; without it, the first `count` axes.
 Ints chosen_axes(const Signature& node, int i, int64_t count, int rank);
 
-/// Ends a shape rule that has said all it can without these optional inputs' values, unless they are known.
-inline void await_values(const Infer& c, std::initializer_list<int> inputs) {
-  for (const int i : inputs) {
-    if (c.input(i)) c.value(i);
-  }
-}
-
 }  // namespace tenon

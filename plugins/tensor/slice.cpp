@@ -70,7 +70,6 @@ Dims sliced_dims(const Infer& c) {
 void infer_slice(Infer& c) {
   c.set(0, unknown_dims(c.input(0).rank()));
   c.set(0, sliced_dims(c));
-  await_values(c, {1, 2, 4});
 }
 
 Values slice_bounds(const Node& node) { return {node.input(1), node.input(2), node.input(3), node.input(4)}; }
@@ -190,7 +189,6 @@ void infer_split(Infer& c) {
     dims[axis] = sizes[i];
     c.set(i, dims);
   }
-  await_values(c, {1});
 }
 
 void split_gradient(Gradient& g) {
