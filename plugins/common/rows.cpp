@@ -20,6 +20,11 @@ HWY_INLINE T combined(T old, T update) {
   return update != update ? update : best;  // NOLINT(misc-redundant-expression): true for NaN
 }
 
+template <Combine combine, class T>
+HWY_INLINE void combine_row(T* __restrict row, const T* __restrict update, int64_t width) {
+  for (int64_t i = 0; i < width; ++i) row[i] = combined<combine>(row[i], update[i]);
+}
+
 /// Combines the listed entries into their rows.
 template <Combine combine, class T>
 void combine_entries(const RowPairs& pairs, const int64_t* entries, int64_t count, const void* list, void* table) {
@@ -38,10 +43,7 @@ void combine_entries(const RowPairs& pairs, const int64_t* entries, int64_t coun
     const int64_t later = entries[std::min(k + rows_ahead, count - 1)];
     prefetch_row(updates + later * width, width * sizeof(T));
     prefetch_row(rows + positions[later] * width, width * sizeof(T));
-    const T* update = updates + entries[k] * width;
-    T* row = rows + positions[entries[k]] * width;
-#pragma GCC ivdep
-    for (int64_t i = 0; i < width; ++i) row[i] = combined<combine>(row[i], update[i]);
+    combine_row<combine>(rows + positions[entries[k]] * width, updates + entries[k] * width, width);
   }
 }
 

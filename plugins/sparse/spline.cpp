@@ -11,11 +11,10 @@ namespace {
 /// For each i: to[i * to_stride + :width] += factor * x[i] * from[i * from_stride + :width]. A `to_stride` of 0 makes
 /// it a vector times a matrix, and a `from_stride` of 0 an outer product.
 template <class T>
-void add_products(T factor, const T* x, int64_t count, const T* from, int64_t from_stride, T* to, int64_t to_stride,
-                  int64_t width) {
+void add_products(T factor, const T* x, int64_t count, const T* __restrict from, int64_t from_stride, T* __restrict to,
+                  int64_t to_stride, int64_t width) {
   for (int64_t i = 0; i < count; ++i, from += from_stride, to += to_stride) {
     const T scale = factor * x[i];
-#pragma GCC ivdep
     for (int64_t j = 0; j < width; ++j) to[j] += scale * from[j];
   }
 }

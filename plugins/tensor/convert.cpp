@@ -14,10 +14,9 @@ namespace tenon::HWY_NAMESPACE {
 namespace {
 
 template <class From, class To>
-void convert_plainly(const void* source, int64_t count, void* target) {
-  const auto* __restrict from = static_cast<const From*>(source);
-  auto* __restrict to = static_cast<To*>(target);
-#pragma GCC ivdep
+void convert_plainly(const void* __restrict source, int64_t count, void* __restrict target) {
+  const auto* from = static_cast<const From*>(source);
+  auto* to = static_cast<To*>(target);
   for (int64_t i = 0; i < count; ++i) to[i] = static_cast<To>(from[i]);
 }
 

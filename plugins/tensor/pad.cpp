@@ -122,7 +122,7 @@ Run prepare_pad(Prepare& p) {
   }
   const bool constant = p.attribute<std::string_view>("mode") == "constant";
   return [inside, constant, copies = std::move(border.copies)](Call& call) {
-    static constexpr std::byte zero[sizeof(uint64_t)] alignas(uint64_t) = {};
+    alignas(uint64_t) static constexpr std::byte zero[sizeof(uint64_t)] = {};
     std::byte* y = call.output(0).raw();
     const std::byte* fill = call.input(2) && call.input(2).count() > 0 ? call.input(2).raw() : zero;
     inside(y, call.input(0).raw());
