@@ -129,6 +129,17 @@ Values expand_normalize_batch(Rule& r) {
   return {r.attribute<bool>("relu") ? emit("Relu", {y}) : y, mean, variance};
 }
 
+Values expand_normalize_batch_gradient(Rule& r) {
+  const Value x = r.input(0);
+  const Value inverse = 1 / emit("Sqrt", {r.input(4) + r.attribute<double>("epsilon")});
+  const Value normalized = (x - r.input(3)) * inverse;
+  Value g = r.input(5);
+  if (r.attribute<bool>("relu")) g = where(normalized * r.input(1) + r.input(2) <= 0, 0, g);
+  const Value dscale = sum_like(g * normalized, inverse);
+  const Value dbias = sum_like(g, inverse);
+  return {(g - (dbias + normalized * dscale) / row_count(x)) * (r.input(1) * inverse), dscale, dbias};
+}
+
 void normalize_batch_rule(Gradient& g) {
   const Value x = g.input(0);
   const Value dy = g.output_grad(0) ? g.output_grad(0) : zeros_like(x);
@@ -176,34 +187,52 @@ Values with_batch_statistics(const Operands& in, double epsilon) {
   return results;
 }
 
-Values batch_normalization(const Rule& r, bool training) {
+Values batch_normalization(Rule& r) {
   const Value x = r.input(0);
-  // Without `spatial`, every element of an image is a channel.
-  const bool flattens = !r.attribute_or("spatial", true);
   const DType wide = halves.contains(x.dtype()) ? DType::float32 : x.dtype();
-  const Value image = cast(flattens ? merge_axes(x, 1) : x, wide);
   const auto vector = [&](int i, const char* name) {
-    const Value given = flattens ? reshape(r.input(i), ints({-1})) : r.input(i);
-    if (given.has_rank() && image.has_rank()) {
-      const Dims expected{image.rank() == 1 ? 1 : image.dim(1)};
+    const Value given = r.input(i);
+    if (given.has_rank() && x.has_rank()) {
+      const Dims expected{x.rank() == 1 ? 1 : x.dim(1)};
       require(!differs(given.dims(), expected), name, " has the shape ", given.dims(), ", but ", expected,
               " is expected");
     }
     return cast(given, wide);
   };
-  const Operands in{image, vector(1, "scale"), vector(2, "B"), vector(3, "mean"), vector(4, "var")};
-  const auto restored = [&](Value value, Value like) {
-    return cast(flattens ? reshape(value, shape_of(like)) : value, like.dtype());
-  };
+  const Operands in{cast(x, wide), vector(1, "scale"), vector(2, "B"), vector(3, "input_mean"), vector(4, "input_var")};
   const auto epsilon = r.attribute<double>("epsilon");
-  if (!training) return {restored(with_fixed_statistics(in, epsilon), x), r.input(3), r.input(4)};
+  if (!r.attribute<bool>("training_mode"))
+    return {cast(with_fixed_statistics(in, epsilon), x.dtype()), r.input(3), r.input(4)};
 
   const Values batch = with_batch_statistics(in, epsilon);
   // An empty batch has no statistics, and leaves the running ones as they are.
   const Value step = cast(emit("Size", {x}) > 0, wide) * (1 - r.attribute<double>("momentum"));
-  return {restored(batch[0], x), restored(in.mean + (batch[1] - in.mean) * step, r.input(3)),
-          restored(in.variance + (batch[2] - in.variance) * step, r.input(4)), restored(batch[1], r.input(3)),
-          restored(batch[2], r.input(4))};
+  const auto updated = [&](Value running, Value found) {
+    return cast(running + (found - running) * step, r.input(3).dtype());
+  };
+  return {cast(batch[0], x.dtype()), updated(in.mean, batch[1]), updated(in.variance, batch[2])};
+}
+
+/// Before opset 14, asking for the statistics meant training. Without `spatial`, each element of an image is a channel.
+Values legacy_batch_normalization(Rule& r) {
+  const bool training = (r.output(1) || r.output(2) || r.output(3) || r.output(4)) && !r.attribute<bool>("is_test");
+  const bool flattens = !r.attribute<bool>("spatial");
+  Values inputs = r.inputs();
+  for (int i = 0; i < r.input_count() && flattens; ++i) inputs[i] = merge_axes(inputs[i], i == 0 ? 1 : 0);
+  const auto normalize = [&](double momentum) {
+    return emit(training ? 3 : 1, "BatchNormalization", inputs,
+                {{"epsilon", r.attribute<double>("epsilon")}, {"momentum", momentum}, {"training_mode", training}});
+  };
+  Values results = normalize(r.attribute<double>("momentum"));
+  if (training) {
+    // With no momentum, the running statistics are the batch's own.
+    inputs[3] = inputs[4] = zeros_like(inputs[3]);
+    const Values saved = normalize(0);
+    results.append({saved[1], saved[2]});
+  }
+  for (size_t i = 0; i < results.size() && flattens; ++i)
+    results[i] = reshape(results[i], shape_of(r.input(i == 0 ? 0 : 3)));
+  return results;
 }
 
 constexpr uint32_t statistic = param::optional | param::training_only;
@@ -241,20 +270,14 @@ Op kernel_schema(const Pack& pack, const char* name) {
 }  // namespace
 
 TENON_OPS(pack) {
-  schema(pack, 14).attribute("training_mode", 0, param::training_only).expansion([](Rule& r) {
-    return batch_normalization(r, r.attribute<bool>("training_mode"));
-  });
+  schema(pack, 14).attribute("training_mode", 0, param::training_only).expansion(batch_normalization);
 
-  // Before opset 14, asking for the statistics meant training.
   schema(pack, 6)
       .output("saved_mean", "T2", statistic)
       .output("saved_var", "T2", statistic)
       .attribute("is_test", 0)
       .attribute("spatial", 1)
-      .expansion([](Rule& r) {
-        const bool gives_statistics = r.output(1) || r.output(2) || r.output(3) || r.output(4);
-        return batch_normalization(r, gives_statistics && !r.attribute<bool>("is_test"));
-      });
+      .expansion(legacy_batch_normalization);
 
   kernel_schema(pack, "NormalizeBatch")
       .doc("BatchNormalization of channels-last data by its own statistics, and then Relu if asked.")
@@ -276,16 +299,7 @@ TENON_OPS(pack) {
       .output("dX", "T")
       .output("dscale", "T")
       .output("dB", "T")
-      .expansion([](Rule& r) -> Values {
-        const Value x = r.input(0);
-        const Value inverse = 1 / emit("Sqrt", {r.input(4) + r.attribute<double>("epsilon")});
-        const Value normalized = (x - r.input(3)) * inverse;
-        Value g = r.input(5);
-        if (r.attribute<bool>("relu")) g = where(normalized * r.input(1) + r.input(2) <= 0, 0, g);
-        const Value dscale = sum_like(g * normalized, inverse);
-        const Value dbias = sum_like(g, inverse);
-        return {(g - (dbias + normalized * dscale) / row_count(x)) * (r.input(1) * inverse), dscale, dbias};
-      })
+      .expansion(expand_normalize_batch_gradient)
       .kernel<float>([](Prepare& p) -> Run {
         p.may_overwrite(0, 5);
         const Batch batch(p);

@@ -1,7 +1,5 @@
-// Depthwise convolution, with vectors across the channels; and the activations that follow any convolution.
-#include <utility>
-
-#include "plugins/nn/conv_methods.hpp"
+// Depthwise convolution, with vectors across the channels.
+#include "plugins/nn/conv_tiles.hpp"
 #include "tenon/sdk/shape.hpp"
 #include "tenon/sdk/threads.hpp"
 
@@ -12,98 +10,116 @@ HWY_BEFORE_NAMESPACE();
 namespace tenon::HWY_NAMESPACE {
 namespace {
 
-void activate_rows(const ConvActivation& activation, float* data, int64_t rows, int64_t columns, int64_t stride) {
-  if (columns == stride) columns *= std::exchange(rows, 1);
-  const Vec a = splat(activation.a);
-  const Vec b = splat(activation.b);
-  const Vec scale = splat(activation.scale);
-  const Vec shift = splat(activation.shift);
-  const auto apply = [&](const auto& f) HWY_ATTR {
-    for (int64_t i = 0; i < rows; ++i) {
-      float* row = data + i * stride;
-      map_vectors(
-          columns, row, [=](Vec x) HWY_ATTR { return hn::MulAdd(f(x), scale, shift); }, row);
-    }
-  };
-  using Kind = ConvActivation::Kind;
-  switch (activation.kind) {
-    case Kind::clip: return apply([=](Vec x) HWY_ATTR { return at_most(at_least(x, a), b); });
-    case Kind::hard_swish:
-      return apply([=](Vec x) HWY_ATTR { return x * at_most(relu(hn::MulAdd(x, a, b)), splat(1)); });
-    case Kind::leaky_relu: return apply([=](Vec x) HWY_ATTR { return hn::IfThenElse(x < zeros(), a * x, x); });
-    case Kind::swish: return apply([=](Vec x) HWY_ATTR { return x * sigmoid(a * x); });
-    case Kind::sigmoid: return apply([](Vec x) HWY_ATTR { return sigmoid(x); });
-  }
-}
+/// Adjacent outputs that are computed together. Their sums and a row of the filter fit into the registers.
+constexpr int together = 7;
 
-/// Computes Pixels adjacent outputs, for Vectors vectors of channels from `channel` on. All use the taps `inside`.
-template <int Pixels, int Vectors, class Part>
-HWY_INLINE void depthwise_tile(const Convolution& conv, const ConvOperands& in, const Window::Line& line,
-                               int64_t column, Span inside, int64_t channel, Part part) {
-  const WindowAxis& axis = conv.window.columns();
+/// Computes `count` outputs from `first` on. The window is `rows` runs of Size taps, and `sources` lists the input
+/// pixels that each run passes over, so that each is loaded once.
+template <int Size, int Stride>
+void depthwise_tile(const Convolution& conv, const ConvOperands& in, const float* const* sources, int64_t rows,
+                    int64_t first, int64_t count) {
+  constexpr int reach = (together - 1) * Stride + Size;
   const int64_t channels = conv.filter.groups;
-  const int64_t pixel_step = axis.stride * channels;
-  const int64_t tap_step = axis.dilation * channels;
-  Tile<Pixels, Vectors> tile;
-  if (in.bias != nullptr)
-    tile.for_each([&](int, int v, Vec& sum) HWY_ATTR { sum = part.load(in.bias + channel + v * lanes); });
-  const int64_t start = (line.image_start + axis.source(column, inside.begin)) * channels + channel;
-  for (int64_t row = 0; row < conv.window.row_taps(); ++row) {
-    if (line.sources[row] < 0) continue;
-    const float* x = in.x + (start + line.sources[row] * channels);
-    const float* filter = in.packed_filter + (row * axis.size + inside.begin) * channels + channel;
-    for (int64_t left = inside.size(); left > 0; --left, x += tap_step, filter += channels) {
-      tile.for_each([&](int p, int v, Vec& sum) HWY_ATTR {
-        sum = hn::MulAdd(part.load(x + p * pixel_step + v * lanes), part.load(filter + v * lanes), sum);
-      });
+  const ConvActivation clip = conv.activation.only_clips() ? conv.activation : ConvActivation();
+  const float* bias = in.bias != nullptr ? in.bias : conv.zeros.data();
+  const float* residual = in.residual != nullptr ? in.residual + first * channels : nullptr;
+  const float* filter = in.packed_filter;
+  float* y = in.y + first * channels;
+  for_vectors(channels, [&](int64_t channel, auto part) HWY_ATTR {
+    Tile<together, 1> tile;
+    tile.for_each([&](int, int, Vec& sum) HWY_ATTR { sum = part.load(bias + channel); });
+    for (int64_t row = 0; row < rows; ++row, filter += Size * lanes) {
+      Vec weights[Size];
+      unrolled<Size>([&](int tap) HWY_ATTR { weights[tap] = load(filter + tap * lanes); });
+#pragma GCC unroll 32
+      for (int i = 0; i < reach; ++i) {
+        const Vec x = part.load(sources[row * reach + i] + channel);
+        tile.for_each([&](int p, int, Vec& sum) HWY_ATTR {
+          if (i >= p * Stride && i < p * Stride + Size) sum = hn::MulAdd(x, weights[i - p * Stride], sum);
+        });
+      }
     }
-  }
-  const int64_t corner = (line.first_pixel + column) * channels + channel;
-  if (in.residual != nullptr) {
-    tile.for_each([&](int p, int v, Vec& sum)
-                      HWY_ATTR { sum += part.load(in.residual + corner + p * channels + v * lanes); });
-  }
-  if (conv.activation.only_clips()) {
-    const Vec low = splat(conv.activation.a);
-    const Vec high = splat(conv.activation.b);
-    tile.for_each([&](int, int, Vec& sum) HWY_ATTR { sum = at_most(at_least(sum, low), high); });
-  }
-  tile.for_each([&, y = in.y + corner](int p, int v, Vec& sum)
-                    HWY_ATTR { part.store(sum, y + p * channels + v * lanes); });
-}
-
-template <int Pixels, int Vectors>
-void depthwise_pixels(const Convolution& conv, const ConvOperands& in, const Window::Line& line, int64_t column,
-                      Span inside) {
-  const int64_t channels = conv.filter.groups;
-  int64_t done = 0;
-  for (; done + Vectors * lanes <= channels; done += Vectors * lanes) {
-    depthwise_tile<Pixels, Vectors>(conv, in, line, column, inside, done, Whole{});
-  }
-  for_vectors(channels - done, [&](int64_t i, auto part) HWY_ATTR {
-    depthwise_tile<Pixels, 1>(conv, in, line, column, inside, done + i, part);
+    tile.for_each([&](int p, int, Vec& sum) HWY_ATTR {
+      if (p >= count) return;
+      if (residual != nullptr) sum += part.load(residual + p * channels + channel);
+      part.store(at_most(at_least(sum, splat(clip.a)), splat(clip.b)), y + p * channels + channel);
+    });
   });
 }
 
-void depthwise_line(const Convolution& conv, const ConvOperands& in, const Window::Line& line) {
-  // Pixels whose windows lie inside the row share their loads of the filter. Those at its ends go alone.
-  constexpr int together = 4;
-  const WindowAxis& axis = conv.window.columns();
+/// A kernel, and how it wants a row of the window cut up.
+struct DepthwisePlan {
+  explicit DepthwisePlan(const Convolution& conv) {
+    const WindowAxis& axis = conv.window.columns();
+    const auto fits = [&](int size, int stride) {
+      return axis.size == size && axis.stride == stride && axis.dilation == 1;
+    };
+    if (fits(3, 1)) kernel = depthwise_tile<3, 1>;
+    if (fits(3, 2)) kernel = depthwise_tile<3, 2>;
+    if (fits(5, 1)) kernel = depthwise_tile<5, 1>;
+    if (fits(5, 2)) kernel = depthwise_tile<5, 2>;
+    if (fits(7, 1)) kernel = depthwise_tile<7, 1>;
+    const bool tap_by_tap = kernel == depthwise_tile<1, 1>;
+    runs = tap_by_tap ? axis.size : 1;
+    reach = tap_by_tap ? together : (together - 1) * axis.stride + axis.size;
+    step = tap_by_tap ? axis.stride : 1;
+    table_size = conv.window.row_taps() * runs * reach;
+  }
+
+  decltype(&depthwise_tile<1, 1>) kernel = depthwise_tile<1, 1>;
+  int64_t runs, reach, step, table_size;
+};
+
+void depthwise_line(const Convolution& conv, const ConvOperands& in, const DepthwisePlan& plan,
+                    const Window::Line& line, const float** sources) {
+  const WindowAxis axis = conv.window.columns();
   const int64_t channels = conv.filter.groups;
-  for (int64_t column = line.columns.begin, count = 0; column < line.columns.end; column += count) {
-    const int64_t last = column + together - 1;
-    const bool whole =
-        last < line.columns.end && axis.source(column) >= 0 && axis.source(last, axis.size - 1) < axis.input;
-    count = whole ? together : 1;
-    if (whole) {
-      depthwise_pixels<together, 2>(conv, in, line, column, {0, axis.size});
-    } else {
-      depthwise_pixels<1, 4>(conv, in, line, column, axis.taps_inside(column));
+  const float* zeros = conv.zeros.data();
+  for (int64_t column = line.columns.begin; column < line.columns.end; column += together) {
+    const float** next = sources;
+    for (int64_t row = 0; row < conv.window.row_taps(); ++row) {
+      const int64_t width = line.sources[row] < 0 ? 0 : axis.input;
+      const int64_t start = line.image_start + line.sources[row];
+      for (int64_t run = 0; run < plan.runs; ++run) {
+        for (int64_t i = 0, at = axis.source(column, run); i < plan.reach; ++i, at += plan.step) {
+          *next++ = at >= 0 && at < width ? in.x + (start + at) * channels : zeros;
+        }
+      }
     }
-    if (conv.activation.only_clips()) continue;
-    activate_rows(conv.activation, in.y + (line.first_pixel + column) * channels, count, channels, channels);
+    const int64_t first = line.first_pixel + column;
+    const int64_t count = std::min<int64_t>(together, line.columns.end - column);
+    plan.kernel(conv, in, sources, conv.window.row_taps() * plan.runs, first, count);
+    if (!conv.activation.only_clips())
+      tenon::activate(conv.activation, in.y + first * channels, count, channels, channels);
   }
 }
+
+int64_t packed_size(const FilterShape& filter) { return round_up(filter.groups, lanes) * filter.taps; }
+
+/// To [vector of channels, taps, lanes].
+void pack_filter(const FilterShape& filter, const float* from, float* packed) {
+  std::fill_n(packed, packed_size(filter), 0.0F);
+  for (int64_t channel = 0; channel < filter.groups; ++channel) {
+    float* to = packed + channel / lanes * filter.taps * lanes + channel % lanes;
+    for (int64_t tap = 0; tap < filter.taps; ++tap) to[tap * lanes] = *from++;
+  }
+}
+
+int64_t scratch_size(const Convolution& conv) {
+  return thread_count() * pointer_floats(DepthwisePlan(conv).table_size);
+}
+
+void convolve(const Convolution& conv, const ConvOperands& in) {
+  constexpr int64_t min_thread_work = 1 << 15;  // multiplications
+  const DepthwisePlan plan(conv);
+  const int64_t grain = ceil_div(min_thread_work, conv.filter.groups * conv.filter.taps);
+  parallel_for(conv.pixels(), grain, [&](int64_t begin, int64_t end, int thread) {
+    auto* sources = reinterpret_cast<const float**>(in.scratch + thread * pointer_floats(plan.table_size));
+    conv.window.for_lines(begin, end, [&](const Window::Line& line) { depthwise_line(conv, in, plan, line, sources); });
+  });
+}
+
+constexpr ConvMethod method{packed_size, pack_filter, scratch_size, convolve};
 
 void add_line_gradient(const Convolution& conv, const Window::Line& line, const float* x, const float* dy,
                        float* sums) {
@@ -125,37 +141,8 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace tenon {
-namespace {
 
-/// Multiplications that are worth a thread.
-constexpr int64_t min_thread_work = 1 << 15;
-
-/// To [taps, channels].
-void pack_depthwise(const FilterShape& filter, const float* from, float* packed) {
-  for (int64_t channel = 0; channel < filter.groups; ++channel) {
-    for (int64_t tap = 0; tap < filter.taps; ++tap) packed[tap * filter.groups + channel] = *from++;
-  }
-}
-
-void convolve_depthwise(const Convolution& conv, const ConvOperands& in) {
-  const auto kernel = TENON_DISPATCH(depthwise_line);
-  const int64_t grain = ceil_div(min_thread_work, conv.filter.groups * conv.filter.taps);
-  parallel_for(conv.pixels(), grain, [&](int64_t begin, int64_t end) {
-    conv.window.for_lines(begin, end, [&](const Window::Line& line) { kernel(conv, in, line); });
-  });
-}
-
-}  // namespace
-
-void activate(const ConvActivation& activation, float* data, int64_t rows, int64_t columns, int64_t stride) {
-  if (!activation.is_identity()) TENON_DISPATCH(activate_rows)(activation, data, rows, columns, stride);
-}
-
-const ConvMethod& depthwise_method() {
-  static constexpr ConvMethod method{[](const FilterShape& filter) { return filter.groups * filter.taps; },
-                                     pack_depthwise, [](const Convolution&) { return int64_t{0}; }, convolve_depthwise};
-  return method;
-}
+const ConvMethod& depthwise_method() { return *TENON_DISPATCH(method); }
 
 void add_depthwise_filter_gradient(const Convolution& conv, Span pixels, const float* x, const float* dy, float* sums) {
   const auto kernel = TENON_DISPATCH(add_line_gradient);

@@ -30,7 +30,6 @@ struct ConvActivation {
   };
 
   bool only_clips() const { return kind == Kind::clip && scale == 1 && shift == 0; }
-  bool is_relu() const { return only_clips() && a == 0 && b == INFINITY; }
   bool is_identity() const { return only_clips() && a == -INFINITY && b == INFINITY; }
 
   Kind kind = Kind::clip;
@@ -40,15 +39,14 @@ struct ConvActivation {
   float shift = 0;
 };
 
-/// In place, on `rows` rows of `columns` floats that are `stride` apart.
-void activate(const ConvActivation& activation, float* data, int64_t rows, int64_t columns, int64_t stride);
-
 struct Convolution {
   int64_t pixels() const { return window.images() * window.output_pixels(); }
 
   Window window;
   FilterShape filter;
-  ConvActivation activation;
+  ConvActivation activation = {};
+  /// What the kernels read in place of the padding: a row of the window.
+  std::vector<float> zeros = std::vector<float>(filter.input_channels() * window.columns().size);
 };
 
 /// y = activation(x * filter + bias + residual). The bias and the residual may be null.
@@ -60,6 +58,9 @@ struct ConvOperands {
   float* y;
   float* scratch;
 };
+
+/// The floats of scratch memory, in whole cache lines, that hold so many pointers.
+constexpr int64_t pointer_floats(int64_t count) { return (count + 7) / 8 * 16; }
 
 /// One way to compute a convolution. Sizes count floats.
 struct ConvMethod {

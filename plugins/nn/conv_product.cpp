@@ -1,6 +1,8 @@
-// Convolution and its filter gradient as matrix products. Windows are unfolded a block at a time, which stays in cache.
+// Convolution and its filter gradient as matrix products. Both go through the pixels in blocks that stay in cache.
+#include <utility>
+
 #include "plugins/common/product.hpp"
-#include "plugins/nn/conv_methods.hpp"
+#include "plugins/nn/conv_tiles.hpp"
 #include "plugins/nn/fold.hpp"
 #include "tenon/sdk/shape.hpp"
 #include "tenon/sdk/threads.hpp"
@@ -14,17 +16,20 @@ constexpr int64_t line_floats = 16;
 
 int64_t depth_of(const FilterShape& filter) { return filter.taps * filter.inputs; }
 
+bool is_pointwise(const Window& window) {
+  return std::all_of(window.axes().begin(), window.axes().end(), [](const WindowAxis& axis) {
+    return axis.size == 1 && axis.stride == 1 && axis.input == axis.output;
+  });
+}
+
 /// The windows of one group's channels, as the rows of a matrix.
 class Patches {
  public:
   explicit Patches(const Convolution& conv) : conv_(conv) {
-    const auto& axes = conv.window.axes();
-    const bool pointwise = std::all_of(axes.begin(), axes.end(), [](const WindowAxis& axis) {
-      return axis.size == 1 && axis.stride == 1 && axis.input == axis.output;
-    });
     // Long rows take an odd number of cache lines, so that they fall into different sets.
     const int64_t depth = depth_of(conv.filter);
-    if (!pointwise) stride_ = depth < 4 * line_floats ? depth : (ceil_div(depth, line_floats) | 1) * line_floats;
+    if (!is_pointwise(conv.window))
+      stride_ = depth < 4 * line_floats ? depth : (ceil_div(depth, line_floats) | 1) * line_floats;
   }
 
   /// The floats that a row takes in a buffer: none if the windows are the pixels.
@@ -69,60 +74,117 @@ void pack_filter(const FilterShape& filter, const float* from, float* packed) {
                });
 }
 
-/// The most pixels in a block. Filters that do not stay in the L2 cache need more, to pay for their loads.
-int64_t block_rows(const FilterShape& filter) {
-  constexpr int64_t cached_filter = 1 << 16;
-  return group_size(filter) <= cached_filter ? 48 : 144;
-}
+/// Lists where the windows of a block of pixels lie, as an IndirectProduct wants it. A segment is one tap; but with few
+/// channels it is a row of taps, which is copied if the image's edge cuts it.
+class WindowLister {
+ public:
+  explicit WindowLister(const Convolution& conv)
+      : conv_(conv), axis_(conv.window.columns()), pointwise_(is_pointwise(conv.window)) {
+    constexpr int64_t short_segment = 32;
+    // Filters that do not stay in the L2 cache need more pixels to pay for their loads.
+    constexpr int64_t cached_filter = 1 << 15;
+    const FilterShape& filter = conv.filter;
+    const bool by_rows = filter.groups == 1 && axis_.dilation == 1 && filter.inputs < short_segment;
+    run_ = by_rows ? axis_.size : 1;
+    block = std::min(group_size(filter) <= cached_filter ? 8 * conv_tile_rows : 32 * conv_tile_rows, conv.pixels());
+    segments = filter.taps / run_;
+    depth = run_ * filter.inputs;
+  }
 
-void multiply_block(const Convolution& conv, const ConvOperands& in, Matrix<float> patches, int64_t group, Span pixels,
-                    Span outputs) {
+  /// For one thread: the pointers, then the copies.
+  int64_t scratch_size() const {
+    return pointer_floats(block * segments) + (run_ > 1 ? round_up(block * segments * depth, line_floats) : 0);
+  }
+
+  const float* const* list(const float* x, Span pixels, float* scratch) const {
+    auto* sources = reinterpret_cast<const float**>(scratch);
+    const int64_t channels = conv_.filter.input_channels();
+    if (pointwise_) {
+      for (int64_t i = 0; i < pixels.size(); ++i) sources[i] = x + (pixels.begin + i) * channels;
+      return sources;
+    }
+    float* copies = scratch + pointer_floats(block * segments);
+    conv_.window.for_lines(pixels.begin, pixels.end, [&](const Window::Line& line) {
+      const float** next = sources + (line.first_pixel + line.columns.begin - pixels.begin);
+      for (int64_t row = 0; row < conv_.window.row_taps(); ++row) {
+        const float* input = line.sources[row] < 0 ? nullptr : x + (line.image_start + line.sources[row]) * channels;
+        for (int64_t tap = 0; tap < axis_.size; tap += run_, next += pixels.size()) {
+          list_segments(input, axis_.source(line.columns.begin, tap), line.columns.size(), next, copies);
+        }
+      }
+    });
+    return sources;
+  }
+
+  int64_t block, segments, depth;
+
+ private:
+  /// For `count` adjacent pixels, of which the first reads an input row from position `at` on.
+  void list_segments(const float* input, int64_t at, int64_t count, const float** sources, float*& copies) const {
+    const int64_t channels = conv_.filter.input_channels();
+    const int64_t width = input != nullptr ? axis_.input : 0;
+    for (int64_t i = 0; i < count; ++i, at += axis_.stride) {
+      if (at >= 0 && at + run_ <= width) {
+        sources[i] = input + at * channels;
+        continue;
+      }
+      sources[i] = conv_.zeros.data();
+      const Span inside{std::max<int64_t>(at, 0), std::min(at + run_, width)};
+      if (inside.size() <= 0) continue;
+      std::fill_n(copies, depth, 0.0F);
+      std::copy_n(input + inside.begin * channels, inside.size() * channels, copies + (inside.begin - at) * channels);
+      sources[i] = std::exchange(copies, copies + depth);
+    }
+  }
+
+  const Convolution& conv_;
+  WindowAxis axis_;
+  bool pointwise_;
+  int64_t run_;  // taps in a segment
+};
+
+/// Computes some outputs of each group at some pixels.
+void convolve_part(const Convolution& conv, const ConvOperands& in, const WindowLister& lister, Span pixels,
+                   Span outputs, float* scratch) {
   const FilterShape& filter = conv.filter;
-  const int64_t channel = group * filter.outputs + outputs.begin;
-  const int64_t corner = pixels.begin * filter.output_channels() + channel;
-  Product<float> product{pixels.size(), outputs.size(), depth_of(filter), patches};
-  product.b = Matrix<float>::from_packed(in.packed_filter + group * group_size(filter) + outputs.begin * product.k);
-  product.c = in.y + corner;
-  product.c_stride = filter.output_channels();
-  if (in.bias != nullptr) product.bias = in.bias + channel;
-  if (in.residual != nullptr) product.residual = in.residual + corner;
-  if (conv.activation.is_relu()) product.activation = Activation::relu;
-  multiply_serial(product);
-  if (!conv.activation.is_relu()) activate(conv.activation, product.c, product.m, product.n, product.c_stride);
-}
-
-int64_t buffer_size(const Convolution& conv) {
-  return round_up(std::min(block_rows(conv.filter), conv.pixels()) * Patches(conv).stride(), line_floats);
+  IndirectProduct product{0, outputs.size(), lister.segments, lister.depth};
+  product.stride = filter.output_channels();
+  product.activation = conv.activation;
+  for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += product.rows) {
+    product.rows = block_end({pixel, pixels.end}, lister.block) - pixel;
+    product.sources = lister.list(in.x, {pixel, pixel + product.rows}, scratch);
+    for (int64_t group = 0; group < filter.groups; ++group) {
+      const int64_t channel = group * filter.outputs + outputs.begin;
+      product.offset = group * filter.inputs;
+      product.filter = in.packed_filter + group * group_size(filter) + outputs.begin * depth_of(filter);
+      product.y = in.y + pixel * product.stride + channel;
+      if (in.bias != nullptr) product.bias = in.bias + channel;
+      if (in.residual != nullptr) product.residual = in.residual + pixel * product.stride + channel;
+      multiply_indirect(product);
+    }
+  }
 }
 
 void convolve(const Convolution& conv, const ConvOperands& in) {
   const FilterShape& filter = conv.filter;
-  const Patches patches(conv);
+  const WindowLister lister(conv);
   const int64_t pixels = conv.pixels();
   const int64_t width = packed_panel_width();
   const int64_t panels = ceil_div(filter.outputs, width);
   // Loading a weight costs about as much as using it 8 times.
-  const int64_t work = (pixels + 8) * depth_of(filter) * filter.output_channels();
-  const int64_t threads = std::clamp<int64_t>(work / min_thread_work, 1, thread_count());
-  // Threads share the smaller operand, and divide the larger.
-  const int64_t across = filter.groups == 1 && pixels < filter.outputs ? std::min(threads, panels) : 1;
+  const int64_t weights = depth_of(filter) * filter.output_channels();
+  const int64_t threads = std::clamp<int64_t>((pixels + 8) * weights / min_thread_work, 1, thread_count());
+  // Dividing the pixels keeps images in the same core's cache from layer to layer, but every thread loads all filters.
+  const bool by_filters = weights > pixels * (filter.input_channels() + 2 * filter.output_channels());
+  const int64_t across = by_filters ? std::min(threads, panels) : 1;
   const int64_t down = threads / across;
-
-  run_team(static_cast<int>(down * across), [&](const Team& team) {
-    float* buffer = in.scratch + team.index * buffer_size(conv);
-    for (int64_t part = team.index; part < down * across; part += team.size) {
-      const Span outputs{panels * (part % across) / across * width,
-                         std::min(panels * (part % across + 1) / across * width, filter.outputs)};
-      const int64_t end = pixels * (part / across + 1) / down;
-      for (int64_t pixel = pixels * (part / across) / down; pixel < end;) {
-        constexpr int64_t tile_rows = 6;
-        const int64_t even = ceil_div(end - pixel, ceil_div(end - pixel, block_rows(filter)));
-        const Span block{pixel, std::min(pixel + round_up(even, tile_rows), end)};
-        for (int64_t group = 0; group < filter.groups; ++group) {
-          multiply_block(conv, in, patches.rows(in.x, group, block, buffer), group, block, outputs);
-        }
-        pixel = block.end;
-      }
+  parallel_for(down * across, 1, [&](int64_t begin, int64_t end, int thread) {
+    for (int64_t part = begin; part < end; ++part) {
+      const int64_t i = part / across;
+      const int64_t j = part % across;
+      convolve_part(conv, in, lister, {pixels * i / down, pixels * (i + 1) / down},
+                    {panels * j / across * width, std::min(panels * (j + 1) / across * width, filter.outputs)},
+                    in.scratch + thread * lister.scratch_size());
     }
   });
 }
@@ -169,7 +231,7 @@ void add_filter_gradient(const Convolution& conv, const Patches& patches, Span p
 const ConvMethod& product_method() {
   static constexpr ConvMethod method{
       [](const FilterShape& filter) { return filter.groups * group_size(filter); }, pack_filter,
-      [](const Convolution& conv) { return thread_count() * buffer_size(conv); }, convolve};
+      [](const Convolution& conv) { return thread_count() * WindowLister(conv).scratch_size(); }, convolve};
   return method;
 }
 

@@ -2,7 +2,7 @@
 // elements of the transformed filter and input one by one. Summed over the channels, those are 36 matrix products.
 //
 // The transforms evaluate and interpolate polynomials at 0, +-p, +-q and infinity.
-#include "plugins/nn/conv_methods.hpp"
+#include "plugins/nn/conv_tiles.hpp"
 #include "tenon/sdk/shape.hpp"
 #include "tenon/sdk/threads.hpp"
 
@@ -108,7 +108,7 @@ void pack_filter(const FilterShape& filter, const float* from, float* packed) {
                });
 }
 
-/// The tiles of a convolution, and how blocks of them lie in scratch memory: a row of zeros for the padding, then for
+/// The tiles of a convolution, and how blocks of them lie in scratch memory: pointers to a matrix's rows, then for
 /// each point a matrix of transformed inputs, then one of products.
 struct Tiling {
   explicit Tiling(const Convolution& conv)
@@ -130,7 +130,7 @@ struct Tiling {
 
   /// An odd number of cache lines, so that a tile's 36 values fall into different sets.
   int64_t point_stride(int64_t channels) const { return (ceil_div(block * channels, 16) | 1) * 16; }
-  int64_t block_size() const { return round_up(inputs, 16) + points * (point_stride(inputs) + point_stride(outputs)); }
+  int64_t block_size() const { return pointer_floats(block) + points * (point_stride(inputs) + point_stride(outputs)); }
 
   struct Corner {
     int64_t image, row, column;
@@ -194,19 +194,18 @@ void store_tile(const Convolution& conv, const Tiling& tiling, int64_t tile, con
 void convolve_block(const Convolution& conv, const ConvOperands& in, const Tiling& tiling, Span tiles, float* scratch,
                     const Team& team) {
   const FilterShape& filter = conv.filter;
-  float* inputs = scratch + round_up(tiling.inputs, 16);
+  float* inputs = scratch + pointer_floats(tiling.block);
+  auto* rows = reinterpret_cast<const float**>(scratch);
   float* products = inputs + points * tiling.point_stride(tiling.inputs);
   for (int64_t i = team.begin(tiles.size()); i < team.end(tiles.size()); ++i) {
-    load_tile(tiling, tiles.begin + i, in.x, filter.inputs, scratch, inputs + i * tiling.inputs);
+    load_tile(tiling, tiles.begin + i, in.x, filter.inputs, conv.zeros.data(), inputs + i * tiling.inputs);
+    rows[i] = inputs + i * tiling.inputs;
   }
   team.barrier();
   for (int64_t point = team.begin(points); point < team.end(points); ++point) {
-    Product<float> product{tiles.size(), tiling.outputs, filter.inputs};
-    product.a = {inputs + point * tiling.point_stride(tiling.inputs), tiling.inputs};
-    product.b = Matrix<float>::from_packed(in.packed_filter + point * matrix_size(filter));
-    product.c = products + point * tiling.point_stride(tiling.outputs);
-    product.c_stride = tiling.outputs;
-    multiply_serial(product);
+    multiply_indirect({tiles.size(), tiling.outputs, 1, filter.inputs, rows, point * tiling.point_stride(tiling.inputs),
+                       in.packed_filter + point * matrix_size(filter),
+                       products + point * tiling.point_stride(tiling.outputs), tiling.outputs});
   }
   team.barrier();
   for (int64_t i = team.begin(tiles.size()); i < team.end(tiles.size()); ++i) {
@@ -221,16 +220,12 @@ int64_t scratch_size(const Convolution& conv) {
 
 void convolve(const Convolution& conv, const ConvOperands& in) {
   const Tiling tiling(conv);
-  const int threads = thread_count();
-  for (int i = 0; i < (tiling.shared ? 1 : threads); ++i)
-    std::fill_n(in.scratch + i * tiling.block_size(), tiling.inputs, 0.0F);
-  run_team(threads, [&](const Team& team) {
+  run_team(thread_count(), [&](const Team& team) {
     const Team alone{nullptr, 0, 1};
     const Team& dividing = tiling.shared ? alone : team;
     const int64_t end = dividing.end(tiling.count);
     for (int64_t tile = dividing.begin(tiling.count); tile < end;) {
-      const int64_t even = ceil_div(end - tile, ceil_div(end - tile, tiling.block));
-      const Span block{tile, std::min(tile + round_up(even, tile_rows), end)};
+      const Span block{tile, block_end({tile, end}, tiling.block)};
       convolve_block(conv, in, tiling, block, in.scratch + dividing.index * tiling.block_size(),
                      tiling.shared ? team : alone);
       tile = block.end;

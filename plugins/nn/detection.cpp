@@ -144,20 +144,14 @@ Op region_schema(Op op) {
 Op region_kernel_schema(const Pack& pack, const char* name) {
   return region_schema(pack.op("ai.tenon", name, 1))
       .choice("mode", {"avg", "max", "whole_pixels"})
-      .choice("coordinate_transformation_mode", {"output_half_pixel", "half_pixel"})
+      .choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"})
       .kernel<float, double>([](Call& call, auto type) { pool_regions(call, type); });
 }
 
 Op roi_align_schema(const Pack& pack, int since) {
   return region_schema(pack.op("RoiAlign", since))
       .doc("Pools bilinear samples of each region into a fixed number of bins.")
-      .choice("mode", {"avg", "max"})
-      .expansion([](Rule& r) {
-        constexpr const char* transform = "coordinate_transformation_mode";
-        Attributes attributes = r.attributes({transform});
-        attributes.emplace_back(transform, r.attribute_or<std::string_view>(transform, "output_half_pixel"));
-        return emit("ai.tenon.RegionPool", r.inputs(), attributes);
-      });
+      .choice("mode", {"avg", "max"});
 }
 
 Values max_roi_pool(Rule& r) {
@@ -249,8 +243,14 @@ TENON_OPS(pack) {
     like_input(c);
   });
 
-  roi_align_schema(pack, 16).choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"});
-  roi_align_schema(pack, 10);
+  roi_align_schema(pack, 16)
+      .choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"})
+      .expansion([](Rule& r) { return emit("ai.tenon.RegionPool", r.inputs(), r.attributes()); });
+  roi_align_schema(pack, 10).expansion([](Rule& r) {
+    Attributes attributes = r.attributes();
+    attributes.emplace_back("coordinate_transformation_mode", "output_half_pixel");
+    return emit("RoiAlign", r.inputs(), attributes);
+  });
 
   pack.op("MaxRoiPool", 1)
       .doc("The maximum over each bin of each region, whose rows are (image, x1, y1, x2, y2).")

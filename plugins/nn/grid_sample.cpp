@@ -206,11 +206,15 @@ Values grid_sample(Rule& r) {
   const DType dtype = r.input(0).dtype();
   const bool narrow = bits_of(dtype) <= 16 || dtype == DType::float32;
   const DType wide = narrow && r.input(1).dtype() != DType::float64 ? DType::float32 : DType::float64;
-  auto mode = r.attribute<std::string_view>("mode");
-  if (mode.starts_with("bi")) mode.remove_prefix(2);
+  return cast(emit("ai.tenon.Sample", {cast(r.input(0), wide), cast(r.input(1), wide)}, r.attributes()), dtype);
+}
+
+/// Opset 16 called the modes bilinear and bicubic.
+Values legacy_grid_sample(Rule& r) {
+  const auto mode = r.attribute<std::string_view>("mode");
   Attributes attributes = r.attributes({"mode"});
-  attributes.emplace_back("mode", mode);
-  return cast(emit("ai.tenon.Sample", {cast(r.input(0), wide), cast(r.input(1), wide)}, attributes), dtype);
+  attributes.emplace_back("mode", mode.starts_with("bi") ? mode.substr(2) : mode);
+  return emit("GridSample", r.inputs(), attributes);
 }
 
 Op grid_sample_schema(const Pack& pack, int since) {
@@ -220,8 +224,7 @@ Op grid_sample_schema(const Pack& pack, int since) {
       .input("grid", "T2")
       .output("Y", "T1")
       .type("T1", numbers | DType::boolean)
-      .type("T2", floats)
-      .expansion(grid_sample);
+      .type("T2", floats);
 }
 
 /// The coordinates in [-1, 1] of the pixels along an axis. A single pixel is at 0.
@@ -283,8 +286,8 @@ TENON_OPS(pack) {
         return [sampling = Sampling(p)](Call& call) { sample_gradients<decltype(type)>(sampling, call); };
       });
 
-  grid_sample_schema(pack, 20).choice("mode", {"linear", "nearest", "cubic"});
-  grid_sample_schema(pack, 16).choice("mode", {"bilinear", "nearest", "bicubic"});
+  grid_sample_schema(pack, 20).choice("mode", {"linear", "nearest", "cubic"}).expansion(grid_sample);
+  grid_sample_schema(pack, 16).choice("mode", {"bilinear", "nearest", "bicubic"}).expansion(legacy_grid_sample);
 
   pack.op("AffineGrid", 20)
       .doc("The grid for GridSample that applies a batch of affine maps.")

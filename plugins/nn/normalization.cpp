@@ -145,10 +145,10 @@ Values layer_normalization(Rule& r) {
   return {y, cast(moments.mean, stash_type(r)), cast(moments.gain, stash_type(r))};
 }
 
-/// Normalizes x from axis 2 on, and applies a scale and a bias along axis 1 of `shaped`, a reshaping of x.
-Value normalize_groups(const Rule& r, Value x, Value shaped) {
-  Value y = emit("ai.tenon.Normalize", {x}, {{"axis", 2}, {"epsilon", r.attribute<double>("epsilon")}});
-  if (shaped != x) y = reshape(y, shape_of(shaped));
+/// Normalizes a view of the input from axis 2 on, and applies a scale and a bias per channel.
+Value normalize_groups(const Rule& r, Value groups) {
+  Value y = emit("ai.tenon.Normalize", {groups}, {{"axis", 2}, {"epsilon", r.attribute<double>("epsilon")}});
+  if (groups != r.input(0)) y = reshape(y, shape_of(r.input(0)));
   for (const Value parameter : {r.input(1), r.input(2)}) {
     if (!parameter.has_rank() || !y.has_rank()) continue;
     require(!differs(parameter.dims(), {y.dim(1)}), "the scale or the bias has the shape ", parameter.dims(), ", but [",
@@ -157,13 +157,16 @@ Value normalize_groups(const Rule& r, Value x, Value shaped) {
   return affine(y, per_channel(r.input(1), y), per_channel(r.input(2), y));
 }
 
-/// Opset 18 has a scale and a bias per group, and opset 21 per channel.
 Values group_normalization(Rule& r) {
-  const Value x = r.input(0);
-  const Value groups = split_axis(x, 1, r.attribute<int64_t>("num_groups"));
-  if (!r.has_attribute("stash_type")) return reshape(normalize_groups(r, groups, groups), shape_of(x));
   stash_type(r);
-  return normalize_groups(r, groups, x);
+  return normalize_groups(r, split_axis(r.input(0), 1, r.attribute<int64_t>("num_groups")));
+}
+
+/// Opset 18 had a scale and a bias per group.
+Values legacy_group_normalization(Rule& r) {
+  const Value channels = shape_of(split_axis(r.input(0), 1, r.attribute<int64_t>("num_groups")), 1, 3);
+  const auto repeated = [&](Value parameter) { return merge_axes(expand(unsqueeze(parameter, {1}), channels), 0); };
+  return emit("GroupNormalization", {r.input(0), repeated(r.input(1)), repeated(r.input(2))}, r.attributes());
 }
 
 Values lp_normalization(Rule& r) {
@@ -208,8 +211,7 @@ Op group_schema(const Pack& pack, int since) {
       .output("Y", "T")
       .type("T", floats)
       .required<int64_t>("num_groups")
-      .attribute("epsilon", default_epsilon)
-      .expansion(group_normalization);
+      .attribute("epsilon", default_epsilon);
 }
 
 void add_normalize(const Pack& pack) {
@@ -282,10 +284,10 @@ TENON_OPS(pack) {
       .output("output", "T")
       .type("T", floats)
       .attribute("epsilon", default_epsilon)
-      .expansion([](Rule& r) { return normalize_groups(r, r.input(0), r.input(0)); });
+      .expansion([](Rule& r) { return normalize_groups(r, r.input(0)); });
 
-  group_schema(pack, 21).attribute("stash_type", DType::float32);
-  group_schema(pack, 18);
+  group_schema(pack, 21).attribute("stash_type", DType::float32).expansion(group_normalization);
+  group_schema(pack, 18).expansion(legacy_group_normalization);
 
   pack.op("LpNormalization", 1)
       .doc("Divides by the 1-norm or the 2-norm along an axis, unless that is 0.")

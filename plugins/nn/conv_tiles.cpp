@@ -1,0 +1,174 @@
+#include "plugins/nn/conv_tiles.hpp"
+
+#include <array>
+#include <utility>
+
+#include "tenon/sdk/shape.hpp"
+
+#define HWY_TARGET_INCLUDE "plugins/nn/conv_tiles.cpp"
+#include "plugins/common/product-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace tenon::HWY_NAMESPACE {
+namespace {
+
+static_assert(tile_rows == conv_tile_rows);
+
+void activate_rows(const ConvActivation& activation, float* data, int64_t rows, int64_t columns, int64_t stride) {
+  if (columns == stride) columns *= std::exchange(rows, 1);
+  const Vec a = splat(activation.a);
+  const Vec b = splat(activation.b);
+  const Vec scale = splat(activation.scale);
+  const Vec shift = splat(activation.shift);
+  const auto apply = [&](const auto& f) HWY_ATTR {
+    for (int64_t i = 0; i < rows; ++i) {
+      float* row = data + i * stride;
+      map_vectors(
+          columns, row, [=](Vec x) HWY_ATTR { return hn::MulAdd(f(x), scale, shift); }, row);
+    }
+  };
+  using Kind = ConvActivation::Kind;
+  switch (activation.kind) {
+    case Kind::clip: return apply([=](Vec x) HWY_ATTR { return at_most(at_least(x, a), b); });
+    case Kind::hard_swish:
+      return apply([=](Vec x) HWY_ATTR { return x * at_most(relu(hn::MulAdd(x, a, b)), splat(1)); });
+    case Kind::leaky_relu: return apply([=](Vec x) HWY_ATTR { return hn::IfThenElse(x < zeros(), a * x, x); });
+    case Kind::swish: return apply([=](Vec x) HWY_ATTR { return x * sigmoid(a * x); });
+    case Kind::sigmoid: return apply([](Vec x) HWY_ATTR { return sigmoid(x); });
+  }
+}
+
+/// One tile of an IndirectProduct.
+struct TileTask {
+  const float* const* sources;
+  const float* filter;
+  const float* bias;
+  const float* residual;
+  float* y;
+  int64_t stride;
+  bool clips;
+  // Filters often come from main memory, so each tile fetches its share of the next panel as it goes.
+  const char* ahead;
+  int64_t ahead_step;
+};
+
+template <int Rows, int Vectors>
+void run_tile(const IndirectProduct& p, const TileTask& task) {
+  const int64_t stride = task.stride;
+  float* y = task.y;
+  Tile<Rows, Vectors> tile;
+  if (task.bias != nullptr) tile.for_each([&](int, int v, Vec& sum) HWY_ATTR { sum = load(task.bias + v * lanes); });
+  unrolled<Rows>([&](int r) { __builtin_prefetch(y + r * stride, 1); });
+
+  const float* filter = task.filter;
+  const char* ahead = task.ahead;
+  const float* const* sources = task.sources;
+  for (int64_t segment = 0; segment < p.segments; ++segment, sources += p.rows) {
+    const float* rows[Rows];
+    unrolled<Rows>([&](int r) { rows[r] = sources[r]; });
+    for (int64_t i = p.offset; i < p.offset + p.depth; ++i, filter += panel_width, ahead += task.ahead_step) {
+      __builtin_prefetch(ahead, 0, 2);
+      tile.for_each([&](int r, int v, Vec& sum)
+                        HWY_ATTR { sum = hn::MulAdd(splat(rows[r][i]), load(filter + v * lanes), sum); });
+    }
+  }
+
+  if (task.residual != nullptr) {
+    tile.for_each([&](int r, int v, Vec& sum) HWY_ATTR { sum += load(task.residual + r * stride + v * lanes); });
+  }
+  if (task.clips) {
+    tile.for_each([&](int, int, Vec& sum)
+                      HWY_ATTR { sum = at_most(at_least(sum, splat(p.activation.a)), splat(p.activation.b)); });
+  }
+  tile.for_each([&](int r, int v, Vec& sum) HWY_ATTR { store(sum, y + r * stride + v * lanes); });
+}
+
+template <int... Index>
+constexpr auto list_tiles(std::integer_sequence<int, Index...> /*all*/) {
+  return std::array{run_tile<Index / tile_vectors + 1, Index % tile_vectors + 1>...};
+}
+
+HWY_INLINE void run_whole_tile(const IndirectProduct& p, const TileTask& task, int64_t rows, int64_t vectors) {
+  static constexpr auto kernels = list_tiles(std::make_integer_sequence<int, tile_rows * tile_vectors>());
+  kernels[(rows - 1) * tile_vectors + vectors - 1](p, task);
+}
+
+/// A tile whose last vector is partial goes through a buffer.
+void run_edge_tile(const IndirectProduct& p, const TileTask& task, int64_t rows, int64_t columns) {
+  HWY_ALIGN float sums[tile_rows * panel_width];
+  run_whole_tile(p,
+                 {task.sources, task.filter, nullptr, nullptr, sums, panel_width, false, task.ahead, task.ahead_step},
+                 rows, ceil_div(columns, lanes));
+  for (int64_t r = 0; r < rows; ++r) {
+    for_vectors(columns, [&](int64_t j, auto part) HWY_ATTR {
+      Vec sum = load(sums + r * panel_width + j);
+      if (task.bias != nullptr) sum += part.load(task.bias + j);
+      if (task.residual != nullptr) sum += part.load(task.residual + r * task.stride + j);
+      if (task.clips) sum = at_most(at_least(sum, splat(p.activation.a)), splat(p.activation.b));
+      part.store(sum, task.y + r * task.stride + j);
+    });
+  }
+}
+
+/// Runs each panel of the filter against some rows, which are shared out evenly among the tiles: a low one is slow.
+HWY_INLINE void multiply_rows(const IndirectProduct& p, Span rows, bool clips) {
+  const int64_t panel_size = p.segments * p.depth * panel_width;
+  const int64_t tiles = ceil_div(rows.size(), tile_rows);
+  const int64_t low = rows.size() / tiles;
+  const int64_t taller = rows.size() % tiles;
+  TileTask task{};
+  task.stride = p.stride;
+  task.clips = clips;
+  task.ahead_step = ceil_div(panel_width * sizeof(float), tiles);
+  task.filter = p.filter;
+  for (int64_t column = 0; column < p.columns; column += panel_width, task.filter += panel_size) {
+    const int64_t width = std::min(panel_width, p.columns - column);
+    task.ahead = reinterpret_cast<const char*>(task.filter + panel_size);
+    task.bias = p.bias != nullptr ? p.bias + column : nullptr;
+    for (int64_t tile = 0, row = rows.begin; tile < tiles; ++tile) {
+      const int64_t height = tile < taller ? low + 1 : low;
+      task.sources = p.sources + row;
+      task.y = p.y + row * p.stride + column;
+      task.residual = p.residual != nullptr ? p.residual + row * p.stride + column : nullptr;
+      if (width % lanes == 0) {
+        run_whole_tile(p, task, height, width / lanes);
+      } else {
+        run_edge_tile(p, task, height, width);
+      }
+      task.ahead += task.ahead_step * p.segments * p.depth;
+      row += height;
+    }
+  }
+}
+
+void multiply_all(const IndirectProduct& p) {
+  // With a filter that stays in the L1 cache, finishing each tile's rows in turn reads and writes memory in order.
+  constexpr int64_t small_filter = 4096;
+  const bool by_tiles = p.segments * p.depth * p.columns <= small_filter && p.rows % tile_rows == 0;
+  const int64_t step = by_tiles ? tile_rows : p.rows;
+  const bool clips = p.activation.only_clips() && !p.activation.is_identity();
+  for (int64_t row = 0; row < p.rows; row += step) {
+    if (by_tiles) {
+      multiply_rows(p, {row, row + tile_rows}, clips);
+    } else {
+      multiply_rows(p, {0, p.rows}, clips);
+    }
+    if (!p.activation.only_clips()) activate_rows(p.activation, p.y + row * p.stride, step, p.columns, p.stride);
+  }
+}
+
+}  // namespace
+}  // namespace tenon::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tenon {
+
+void multiply_indirect(const IndirectProduct& product) { TENON_DISPATCH(multiply_all)(product); }
+
+void activate(const ConvActivation& activation, float* data, int64_t rows, int64_t columns, int64_t stride) {
+  TENON_DISPATCH(activate_rows)(activation, data, rows, columns, stride);
+}
+
+}  // namespace tenon
+#endif

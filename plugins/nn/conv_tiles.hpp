@@ -1,0 +1,41 @@
+// The inner product of convolution. Its left side is never copied: each row is a list of pointers into the image.
+#pragma once
+
+#include "plugins/nn/conv_methods.hpp"
+
+namespace tenon {
+
+/// y = activation(a filter + bias + residual). Row i of a consists of `segments` runs of `depth` floats, of which run s
+/// starts at sources[s * rows + i] + offset.
+struct IndirectProduct {
+  int64_t rows;
+  int64_t columns;
+  int64_t segments;
+  int64_t depth;
+  const float* const* sources;
+  int64_t offset;
+  const float* filter;  // as pack_matrix() lays it out; what follows it in memory is fetched ahead
+  float* y;
+  int64_t stride;  // between the rows of y, and of the residual
+  const float* bias = nullptr;
+  const float* residual = nullptr;
+  ConvActivation activation = {};
+};
+
+/// Row counts that are multiples of this run fastest.
+inline constexpr int64_t conv_tile_rows = 6;
+
+/// On the calling thread.
+void multiply_indirect(const IndirectProduct& product);
+
+/// In place, on `rows` rows of `columns` floats that are `stride` apart.
+void activate(const ConvActivation& activation, float* data, int64_t rows, int64_t columns, int64_t stride);
+
+/// The end of the next of the equal blocks, of at most `limit` rows, into which `rows` is cut.
+inline int64_t block_end(Span rows, int64_t limit) {
+  const int64_t blocks = (rows.size() + limit - 1) / limit;
+  const int64_t tiles = (rows.size() + conv_tile_rows - 1) / conv_tile_rows;
+  return std::min(rows.begin + (tiles + blocks - 1) / blocks * conv_tile_rows, rows.end);
+}
+
+}  // namespace tenon
