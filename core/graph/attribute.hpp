@@ -18,7 +18,7 @@ struct Value;
 
 /// A graph attribute. Its graph is closed: each outer value that it reads is one of graph->captures.
 struct Body : TenonBody {
-  std::shared_ptr<const Graph> graph;
+  std::shared_ptr<Graph> graph;
   std::vector<Value*> captured;  ///< the outer value behind each capture
 };
 

@@ -18,9 +18,9 @@ using Names = std::vector<std::string>;
 const Names top_keys = {"model",     "plugins",  "device", "fallback", "threads", "seed",  "optimize",
                         "precision", "replicas", "data",   "train",    "options", "output"};
 const Names data_keys = {"train", "validation", "batch_size", "shuffle", "drop_last", "batch_axis"};
-const Names train_keys = {"loss",           "optimizer",  "schedule",  "epochs", "steps",          "accumulate",
-                          "clip_grad_norm", "init",       "freeze",    "trainable", "metrics",     "checkpoint",
-                          "validate_every", "recompute",  "best",      "early_stopping"};
+const Names train_keys = {"loss",           "optimizer", "schedule", "epochs",        "steps",   "accumulate",
+                          "clip_grad_norm", "init",      "freeze",   "trainable",     "metrics", "checkpoint",
+                          "validate_every", "recompute", "best",     "early_stopping"};
 
 // Far above any machine, and low enough that a slip of the finger does not exhaust the system's threads.
 constexpr int64_t max_threads = 1024;
@@ -96,7 +96,8 @@ SessionOptions read_options(const Setting& tree) {
   read_flag(tree["optimize"], options.optimize);
   options.pack_options = tree["options"];
 
-  if (read_choice(tree["precision"], {"fp32", "bf16"}) != 0) tree["precision"].refuse("bf16 is not supported; use fp32");
+  if (read_choice(tree["precision"], {"fp32", "bf16"}) != 0)
+    tree["precision"].refuse("bf16 is not supported; use fp32");
   int64_t replicas = 1;
   read_count(tree["replicas"], replicas);
   if (replicas > 1) tree["replicas"].refuse(text(replicas, " replicas are not supported; use 1"));

@@ -1,0 +1,433 @@
+#include "core/compile/emitter.hpp"
+
+#include <atomic>
+#include <utility>
+
+#include "core/compile/schema.hpp"
+#include "core/packs/host.hpp"
+#include "core/run/call.hpp"
+#include "core/support/hash.hpp"
+#include "core/support/text.hpp"
+
+namespace tenon {
+namespace {
+
+using ir::Node;
+using ir::Value;
+
+constexpr int max_rule_depth = 100;
+constexpr size_t small_constant_bytes = 512;  // shapes, axes and scalars
+// Folding may make a constant this large, or this many times its inputs' size, as packing and dequantizing do.
+constexpr size_t folded_bytes = size_t{1} << 20;
+constexpr size_t folded_growth = 16;
+constexpr uint32_t impure = TENON_OP_RANDOM | TENON_OP_SIDE_EFFECT | TENON_OP_COLLECTIVE;
+
+/// Gives each anonymous unknown size an identity.
+Tensor with_symbols(const Tensor& type) {
+  static std::atomic<int64_t> last_symbol = TENON_UNKNOWN;
+  if (type.rank() < 0 || type.count() >= 0 || type.is_sequence() || type.is_optional()) return type;
+  Dims dims = type.dims();
+  for (Dim& dim : dims) {
+    if (dim.raw() == TENON_UNKNOWN) dim = --last_symbol;
+  }
+  return Tensor::of_type(type.dtype(), dims);
+}
+
+std::vector<const Tensor*> types_of(const Values& values) {
+  std::vector<const Tensor*> types;
+  for (const Value* value : values) types.push_back(value != nullptr ? &value->type : nullptr);
+  return types;
+}
+
+uint64_t hash_of(const Node& node) {
+  auto hash = reinterpret_cast<uint64_t>(node.op);
+  for (const Value* input : node.inputs) hash = mix(hash, reinterpret_cast<uint64_t>(input));
+  for (const ir::Attribute& attribute : node.attributes) {
+    for (const int64_t number : attribute.ints) hash = mix(hash, number);
+  }
+  return hash;
+}
+
+bool has_bodies(const Node& node) {
+  return std::any_of(node.attributes.begin(), node.attributes.end(), [](auto& a) { return a.body.graph != nullptr; });
+}
+
+}  // namespace
+
+void learn(Value& value, const Tensor& other) {
+  const Tensor& type = value.type;
+  if (value.producer == nullptr || other.rank() < 0 || type.count() >= 0 || type.is_sequence() || type.is_optional())
+    return;
+  Dims dims = other.dims();
+  for (int axis = 0; axis < type.rank(); ++axis) {
+    if (Dim(type.shape()[axis]).known()) dims[axis] = type.shape()[axis];
+  }
+  value.type = Tensor::of_type(type.dtype(), dims);
+}
+
+Emitter::Emitter(Context& context, std::shared_ptr<ir::Graph> graph, Emitter* parent)
+    : context_(context), graph_(std::move(graph)), parent_(parent) {
+  if (parent != nullptr) agent = {parent->agent.origin, mix(parent->agent.stream, 0), 0, parent->agent.pack};
+}
+
+Value* Emitter::input(std::string name, const Tensor& type) {
+  return graph_->add_input(std::move(name), with_symbols(Tensor::of_type(*type.abi())));
+}
+
+Value* Emitter::constant(Tensor tensor, std::string name) {
+  if (!name.empty() || tensor.bytes() > small_constant_bytes)
+    return graph_->add_value(std::move(name), std::move(tensor));
+  std::string key = {static_cast<char>(tensor.dtype()), static_cast<char>(tensor.rank())};
+  key.append(reinterpret_cast<const char*>(tensor.shape().begin()), tensor.rank() * sizeof(int64_t));
+  key.append(reinterpret_cast<const char*>(tensor.raw()), tensor.bytes());
+  Value*& value = small_constants_[key];
+  if (value == nullptr || !value->is_constant()) value = graph_->add_value("", std::move(tensor));
+  return value;
+}
+
+Value* Emitter::local(Value* value) {
+  value = ir::current(value);
+  if (value == nullptr || value->graph == graph_.get()) return value;
+  if (value->is_constant()) {
+    Value*& copy = outer_constants_[value];
+    return copy != nullptr ? copy : copy = constant(value->type, value->name);
+  }
+  require(parent_ != nullptr, "a value was used outside the graph that has it");
+  return graph_->capture(parent_->local(value));
+}
+
+Values Emitter::emit(Node node) {
+  for (size_t i = 0; i < node.input_count; ++i) node.inputs[i] = local(node.inputs[i]);
+  while (node.input_count > node.op->inputs.size() && node.inputs[node.input_count - 1] == nullptr) --node.input_count;
+  while (node.outputs.size() > node.op->outputs.size() && node.outputs.back() == nullptr) node.outputs.pop_back();
+  for (ir::Attribute& attribute : node.attributes) {
+    for (Value*& outer : attribute.body.captured) outer = local(outer);
+  }
+  node.gather_captures();
+  node.traits = node.op->traits;
+  node.position = agent.position;
+  node.retired = false;
+
+  std::vector<Tensor> types = check_against_schema(node);
+  node.outputs.resize(types.size());
+  for (size_t i = 0; i < types.size(); ++i) {
+    const Parameter& parameter = node.op->output(i);
+    const bool is_wanted = node.outputs[i] != nullptr || !parameter.has(TENON_PARAM_OPTIONAL);
+    node.outputs[i] = is_wanted ? graph_->add_value("", std::move(types[i])) : nullptr;
+  }
+  const OpEntry& op = *node.op;
+  const Values inputs = node.inputs;
+  Values results = settle(node);
+  record_state(op, inputs, results);
+  return results;
+}
+
+Values Emitter::settle(Node& node) {
+  const OpEntry& op = *node.op;
+  if (const auto& simplify = op.rules[TENON_RULE_SIMPLIFY]) {
+    Values results = apply(simplify, node, node.outputs.size(), true);
+    if (std::any_of(results.begin(), results.end(), std::identity())) return results;
+  }
+  if (const Node* twin = find_twin(node)) {
+    Values results = twin->outputs;
+    std::transform(results.begin(), results.end(), results.begin(), ir::current);
+    return results;
+  }
+  infer(node);
+
+  const DType dtype = kernel_type(node);
+  const bool has_kernel = op.kernel("cpu", dtype) != nullptr;
+  const bool widens_ints = op.has(TENON_OP_WIDENS_INTS) && integers.contains(dtype) && dtype != DType::uint64;
+  const DType wide = halves.contains(dtype) ? DType::float32 : widens_ints ? DType::int64 : dtype;
+  const bool can_run = has_kernel || op.kernel("cpu", wide) != nullptr;
+  const bool is_foreign = context_.goal == Context::Goal::save_standard && !node.domain.empty();
+  if (op.rules[TENON_RULE_EXPANSION] && (!can_run || is_foreign)) return expand(node);
+  if (can_run && !has_kernel && context_.goal == Context::Goal::run) return widen(node, wide);
+
+  for (size_t i = 0; i < node.outputs.size(); ++i) {
+    const bool is_typed = node.outputs[i] == nullptr || node.outputs[i]->type.dtype() != DType::undefined;
+    require(is_typed, "the type of its output ", op.output(i).name, " cannot be inferred");
+  }
+  if (Values folded = fold(node); !folded.empty()) return folded;
+  const Node* added = graph_->add_node(std::move(node));
+  if (!added->has(impure)) nodes_by_hash_.emplace(hash_of(*added), added);
+  return added->outputs;
+}
+
+const Node* Emitter::find_twin(const Node& node) const {
+  const auto [first, last] = nodes_by_hash_.equal_range(hash_of(node));
+  for (auto entry = first; entry != last; ++entry) {
+    const Node& twin = *entry->second;
+    const auto same_presence = [](const Value* a, const Value* b) { return (a == nullptr) == (b == nullptr); };
+    if (!twin.retired && twin.op == node.op && twin.inputs == node.inputs && twin.attributes == node.attributes &&
+        twin.origin->annotations == node.origin->annotations &&
+        std::equal(twin.outputs.begin(), twin.outputs.end(), node.outputs.begin(), node.outputs.end(), same_presence) &&
+        std::none_of(twin.outputs.begin(), twin.outputs.end(),
+                     [](Value* v) { return v != nullptr && v->replacement != nullptr; })) {
+      return &twin;
+    }
+  }
+  return nullptr;
+}
+
+void Emitter::infer(Node& node) {
+  std::vector<Tensor*> results;
+  for (Value* output : node.outputs) results.push_back(output != nullptr ? &output->type : nullptr);
+  Call call(node, types_of(node.inputs), results);
+  // Each trial starts from the body as it was given.
+  const std::vector<ir::Attribute> given = has_bodies(node) ? node.attributes : std::vector<ir::Attribute>();
+  call.lower_body = [&](const char* name, std::span<const Tensor> input_types) {
+    const size_t index = node.attribute(name) - node.attributes.data();
+    Emitter& inner = begin_body(input_types);
+    inner.graph().name = given[index].body.graph->name;
+    const auto lower = [&] { return inner.inline_body(given[index].body, inner.graph().inputs); };
+    node.attributes[index].body = inner.end_body(within([&] { return text("in ", name); }, lower));
+  };
+  call.infer();
+  for (Tensor* type : results) {
+    if (type != nullptr) *type = with_symbols(*type);
+  }
+  if (given.empty()) return;
+  node.gather_captures();
+  for (const ir::Attribute& attribute : node.attributes) {
+    if (!attribute.body.graph) continue;
+    for (const Node* inner : attribute.body.graph->nodes) node.traits |= inner->traits & impure;
+  }
+}
+
+/// Runs a node on a wider type, between casts.
+Values Emitter::widen(const Node& node, DType wide) {
+  const DType narrow = kernel_type(node);
+  Node widened = node;
+  for (size_t i = 0; i < node.input_count; ++i) {
+    if (node.inputs[i] == nullptr || !node.op->input(i).types.contains(wide)) continue;
+    const DType dtype = node.inputs[i]->type.dtype();
+    if (dtype == narrow || (halves.contains(dtype) && wide == DType::float32))
+      widened.inputs[i] = cast(node.inputs[i], wide);
+  }
+  require(widened.inputs != node.inputs, "no pack has a kernel for the type ", narrow);
+  Values results = emit(std::move(widened));
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (node.outputs[i] != nullptr) results[i] = cast(results[i], node.outputs[i]->type.dtype());
+  }
+  return results;
+}
+
+/// Constants for the outputs, if they can be computed now; otherwise nothing. Sizes that are only partly known pass
+/// through ops that merely move them, and stay with the node's outputs.
+Values Emitter::fold(const Node& node) {
+  const auto every_output = [&](auto test) {
+    return std::all_of(node.outputs.begin(), node.outputs.end(),
+                       [&](Value* v) { return v == nullptr || test(v->type); });
+  };
+  if (node.outputs.empty() || node.has(impure) || has_bodies(node)) return {};
+  if (!every_output([](const Tensor& type) { return type.has_value(); })) {
+    size_t input_bytes = 0;
+    bool is_partial = false;
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      if (node.inputs[i] == nullptr) continue;
+      const Tensor& type = node.inputs[i]->type;
+      if (!node.reads(i) ? !type.has_shape() : type.raw() == nullptr) return {};
+      if (!node.reads(i)) continue;
+      if (!type.has_value() && !node.op->input(i).has(TENON_PARAM_MOVED)) return {};
+      is_partial = is_partial || !type.has_value();
+      input_bytes += type.bytes();
+    }
+    const bool is_eager = context_.optimize && context_.goal == Context::Goal::run && !is_partial;
+    const size_t limit = is_eager ? std::max(folded_bytes, folded_growth * input_bytes) : small_constant_bytes;
+    NodeRuntime runtime{node.op->kernel("cpu", kernel_type(node))};
+    const auto is_small = [&](const Tensor& type) {
+      return type.has_shape() ? type.bytes() <= limit : is_eager && !type.is_sequence() && !type.is_optional();
+    };
+    if (runtime.kernel == nullptr || !every_output(is_small)) return {};
+
+    std::vector<Tensor> made(node.outputs.size());
+    std::vector<Tensor*> results(made.size());
+    for (size_t i = 0; i < made.size(); ++i) {
+      if (node.outputs[i] != nullptr) results[i] = &(made[i] = Tensor::of_type(*node.outputs[i]->type.abi()));
+    }
+    Call call(node, types_of(node.inputs), results);
+    call.runtime = &runtime;
+    try {
+      call.run_alone();
+    } catch (const Error&) {
+      return {};  // the run reports it, if the node is ever reached
+    }
+    for (size_t i = 0; i < made.size(); ++i) {
+      if (results[i] == nullptr) continue;
+      const Ints sizes = is_partial ? made[i].to_vector<int64_t>() : Ints();
+      const bool is_known = std::all_of(sizes.begin(), sizes.end(), [](Dim size) { return size.known(); });
+      made[i].set_kind(TENON_TENSOR, is_known ? 0 : TENON_IS_PARTIAL);
+    }
+    const bool all_known =
+        std::all_of(results.begin(), results.end(), [](Tensor* t) { return t == nullptr || t->has_value(); });
+    for (size_t i = 0; i < made.size(); ++i) {
+      if (results[i] != nullptr && (all_known || !made[i].has_value())) node.outputs[i]->type = std::move(made[i]);
+    }
+    if (!all_known) return {};
+  }
+  Values constants;
+  for (Value* output : node.outputs) {
+    constants.push_back(output != nullptr ? constant(std::exchange(output->type, {})) : nullptr);
+  }
+  return constants;
+}
+
+void Emitter::record_state(const OpEntry& op, const Values& inputs, const Values& results) {
+  if (context_.goal != Context::Goal::run || !(context_.training || op.has(TENON_OP_SIDE_EFFECT))) return;
+  for (size_t i = 0; i < std::min(inputs.size(), op.inputs.size()); ++i) {
+    const int output = op.inputs[i].replaced_by;
+    if (output < 0 || output >= std::ssize(results) || results[output] == nullptr || inputs[i] == nullptr) continue;
+    Value* state = inputs[i];
+    while (state->producer != nullptr && state->producer->has(TENON_OP_IDENTITY)) state = state->producer->inputs[0];
+    if (state->is_variable) {
+      require(parent_ == nullptr, "it updates '", state->name, "' inside a branch or a loop, which is not supported");
+      graph_->set_update(state, results[output]);
+    } else if (state->is_constant() && !state->name.empty()) {
+      context_.unexpected_state.insert(state->name);
+    }
+  }
+}
+
+Values Emitter::emit(const OpEntry& op, Values inputs, std::vector<ir::Attribute> attributes, size_t output_count) {
+  static Value wanted;
+  Node node{{}, "", op.domain, op.op_type, op.since};
+  node.input_count = inputs.size();
+  node.inputs = std::move(inputs);
+  node.outputs.assign(output_count, &wanted);
+  node.attributes = std::move(attributes);
+  node.op = &op;
+  node.origin = agent.origin;
+  node.stream = agent.stream = mix(agent.stream, 1);
+  return within([&] { return qualified(op.domain, op.op_type); }, [&] { return emit(std::move(node)); });
+}
+
+Value* Emitter::emit_role(const std::string& role, Values inputs, std::vector<ir::Attribute> attributes) {
+  const OpEntry* op = context_.registry->role(role);
+  require(op != nullptr, "an op is missing; no pack offers one for the role '", role, "'");
+  const Values results = emit(*op, std::move(inputs), std::move(attributes), op->outputs.empty() ? 0 : 1);
+  return results.empty() ? nullptr : results[0];
+}
+
+Value* Emitter::cast(Value* value, DType dtype) {
+  if (value->type.dtype() == dtype) return value;
+  return emit_role("cast", {value}, {ir::Attribute::integer("to", static_cast<int64_t>(dtype))});
+}
+
+Value* Emitter::resolve(const Value* value, Bindings& bindings) {
+  value = ir::current(const_cast<Value*>(value));
+  if (value == nullptr) return nullptr;
+  Value*& bound = bindings[value];
+  if (bound == nullptr) {
+    require(value->is_constant(), "the value '", value->name, "' is needed but not computed");
+    bound = constant(value->type, value->name);
+  }
+  return ir::current(bound);
+}
+
+void Emitter::lower(const Node& node, Bindings& bindings) {
+  Node draft = node;
+  for (Value*& input : draft.inputs) input = resolve(input, bindings);
+  for (ir::Attribute& attribute : draft.attributes) {
+    for (Value*& outer : attribute.body.captured) outer = resolve(outer, bindings);
+  }
+  if (draft.op == nullptr) draft.op = context_.registry->find(node.domain, node.op_type, node.opset);
+  const Values inputs = draft.inputs;
+  const auto place = [&, op = draft.op] {
+    Node described = node;
+    described.op = op;
+    return describe(described) + describe_inputs(node, types_of(inputs));
+  };
+  within(place, [&] {
+    require(draft.op != nullptr, "no pack offers this op");
+    const Agent outer = std::exchange(agent, {node.origin, node.stream, agent.position});
+    const Values results = emit(std::move(draft));
+    agent = outer;
+    for (size_t i = 0; i < node.outputs.size(); ++i) {
+      if (node.outputs[i] == nullptr) continue;
+      require(results[i] != nullptr, "nothing is computed for its output '", node.outputs[i]->name, "'");
+      bindings[node.outputs[i]] = results[i];
+      if (results[i]->name.empty() && results[i]->producer != nullptr) results[i]->name = node.outputs[i]->name;
+    }
+  });
+}
+
+Values Emitter::inline_body(const ir::Body& body, const Values& inputs) {
+  const ir::Graph& source = *body.graph;
+  require(inputs.size() == source.inputs.size(), "the graph '", source.name, "' has ", source.inputs.size(),
+          " inputs, but is given ", inputs.size());
+  Bindings bindings;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    require(inputs[i] != nullptr, "input ", i, " of the graph '", source.name, "' is absent");
+    bindings[source.inputs[i]] = inputs[i];
+  }
+  for (size_t i = 0; i < source.captures.size(); ++i) bindings[source.captures[i]] = body.captured[i];
+  for (const Node* node : source.nodes) lower(*node, bindings);
+  Values outputs;
+  for (const ir::Output& output : source.outputs) outputs.push_back(local(resolve(output.value, bindings)));
+  return outputs;
+}
+
+Emitter& Emitter::begin_body(std::span<const Tensor> input_types) {
+  Emitter& inner = children_.emplace_back(context_, std::make_shared<ir::Graph>(), this);
+  for (const Tensor& type : input_types) inner.input("", type);
+  return inner;
+}
+
+const ir::Body& Emitter::end_body(const Values& outputs) {
+  for (Value* output : outputs) {
+    require(output != nullptr, "an output of a body is absent");
+    graph_->add_output("", local(output));
+  }
+  graph_->prune();
+  return finished_ = {{}, graph_, graph_->captured};
+}
+
+Values Emitter::apply(const Callback<TenonRule>& rule, const Node& node, size_t result_count, bool is_optional,
+                      TenonValue* const* output_gradients, uint8_t* needed) {
+  require(context_.depth < max_rule_depth, "expansions are nested more than ", max_rule_depth, " levels deep");
+  std::vector<TenonValue*> handles(result_count);
+  TenonRuleCall call = {
+      sizeof call, context_.training ? 1 : 0, context_.device.c_str(), this, &node, handles.data(), output_gradients,
+      needed};
+  Agent outer = std::exchange(agent, {node.origin, node.stream, in_place ? node.position : 0, rule.pack});
+  ++context_.depth;
+  const TenonStatus status = rule.function(rule.user, &call);
+  --context_.depth;
+  const Agent done = std::exchange(agent, std::move(outer));
+  if (is_optional && status == TENON_NOT_YET) return Values(result_count);
+  check(status);
+  for (const auto& [old_value, new_value] : done.replacements) replace(old_value, new_value);
+  Values results;
+  for (TenonValue* handle : handles) results.push_back(local(static_cast<Value*>(handle)));
+  return results;
+}
+
+Values Emitter::expand(const Node& node) {
+  Values results = apply(node.op->rules[TENON_RULE_EXPANSION], node, node.outputs.size());
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (node.outputs[i] == nullptr || results[i] == nullptr) continue;
+    const Tensor& inferred = node.outputs[i]->type;
+    require(!node.op->shape_rule || is_compatible(results[i]->type, inferred), "its expansion makes output ", i, " ",
+            results[i]->type, ", but ", inferred, " is expected");
+    // The shape rule may know more than the expansion's nodes do.
+    if (node.op->shape_rule) learn(*results[i], inferred);
+  }
+  return results;
+}
+
+void Emitter::replace(Value* old_value, Value* new_value) {
+  old_value = ir::current(old_value);
+  new_value = local(new_value);
+  if (old_value == new_value) return;
+  require(new_value != nullptr && old_value->producer != nullptr,
+          "only a node's output can be replaced, and only by a value");
+  require(is_compatible(new_value->type, old_value->type), "a value of ", old_value->type,
+          " cannot be replaced by one of ", new_value->type);
+  learn(*new_value, old_value->type);
+  if (new_value->name.empty() && new_value->producer != nullptr) new_value->name = old_value->name;
+  replaced.push_back(old_value->producer);
+  graph_->replace(old_value, new_value);
+}
+
+}  // namespace tenon

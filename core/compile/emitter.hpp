@@ -1,0 +1,118 @@
+// The one way in which nodes enter a lowered graph, whether from a file, a gradient rule, an expansion or a rewrite.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <list>
+#include <set>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "core/graph/graph.hpp"
+#include "core/packs/registry.hpp"
+
+struct TenonEditor {};
+
+namespace tenon {
+
+/// What all graphs of one compilation share.
+struct Context {
+  enum class Goal {
+    run,
+    save,           ///< keeps the types as they are, and folds only shape arithmetic
+    save_standard,  ///< also expands every op outside the default domain
+  };
+
+  std::shared_ptr<const Registry> registry;
+  std::string device = "cpu";
+  Goal goal = Goal::run;
+  bool optimize = true;
+  bool training = false;
+  std::map<const LoadedPack*, std::vector<ir::Attribute>> options;
+  /// Makes an optimizer's state: (name, type, fill).
+  std::function<ir::Value*(const char*, const Tensor&, double)> make_variable;
+  /// Initializers that were lowered as constants, but that an op turned out to update.
+  std::set<std::string> unexpected_state;
+  int depth = 0;  ///< of rules within rules
+};
+
+using Values = std::vector<ir::Value*>;
+/// From the values of one graph to those that stand for them in another.
+using Bindings = std::unordered_map<const ir::Value*, ir::Value*>;
+
+/// Adds what another description of a computed value knows of its shape.
+void learn(ir::Value& value, const Tensor& other);
+
+class Emitter : public TenonEditor {
+ public:
+  /// The emitter of a body may be given values of `parent`'s graph, and captures them.
+  Emitter(Context& context, std::shared_ptr<ir::Graph> graph, Emitter* parent = nullptr);
+
+  Context& context() const { return context_; }
+  ir::Graph& graph() const { return *graph_; }
+
+  /// Each unknown size gets an identity of its own.
+  ir::Value* input(std::string name, const Tensor& type);
+  /// Equal small constants without a name are one value.
+  ir::Value* constant(Tensor tensor, std::string name = "");
+  /// The value of this graph that stands for `value`.
+  ir::Value* local(ir::Value* value);
+
+  /// Checks a node, and then simplifies, infers, expands, folds, reuses or adds it. The draft's outputs only say which
+  /// are wanted, by being non-null. Returns the values that stand for them.
+  Values emit(ir::Node draft);
+  /// Emits on behalf of the node that is being worked on.
+  Values emit(const OpEntry& op, Values inputs, std::vector<ir::Attribute> attributes, size_t output_count);
+  ir::Value* emit_role(const std::string& role, Values inputs, std::vector<ir::Attribute> attributes = {});
+  ir::Value* cast(ir::Value* value, DType dtype);
+
+  /// Emits one node of another graph, and binds its outputs.
+  void lower(const ir::Node& node, Bindings& bindings);
+  ir::Value* resolve(const ir::Value* value, Bindings& bindings);
+  Values inline_body(const ir::Body& body, const Values& inputs);
+
+  Emitter& begin_body(std::span<const Tensor> input_types);
+  const ir::Body& end_body(const Values& outputs);
+
+  /// Calls a pack's rule for a node, and returns its `result_count` results. Replacements that it asks for are made
+  /// once it succeeds. An optional rule that needs what is not known yet has declined.
+  Values apply(const Callback<TenonRule>& rule, const ir::Node& node, size_t result_count, bool is_optional = false,
+               TenonValue* const* output_gradients = nullptr, uint8_t* needed = nullptr);
+  /// The node's expansion, with a value for each of its outputs.
+  Values expand(const ir::Node& node);
+  /// Checks that `new_value` can stand for `old_value`, and replaces it.
+  void replace(ir::Value* old_value, ir::Value* new_value);
+
+  /// On whose behalf nodes are emitted.
+  struct Agent {
+    std::shared_ptr<const ir::Origin> origin;
+    uint64_t stream = 0;
+    int64_t position = 0;  ///< 0: at the end
+    const LoadedPack* pack = nullptr;
+    std::vector<std::pair<ir::Value*, ir::Value*>> replacements;
+  } agent;
+  /// Whether the nodes that a rule emits run where its node did, or after all others.
+  bool in_place = false;
+  /// The producers of the values that were replaced.
+  std::vector<ir::Node*> replaced;
+
+ private:
+  Values settle(ir::Node& node);
+  void infer(ir::Node& node);
+  Values widen(const ir::Node& node, DType wide);
+  Values fold(const ir::Node& node);
+  const ir::Node* find_twin(const ir::Node& node) const;
+  void record_state(const OpEntry& op, const Values& inputs, const Values& results);
+
+  Context& context_;
+  std::shared_ptr<ir::Graph> graph_;
+  Emitter* parent_;
+  std::unordered_multimap<uint64_t, const ir::Node*> nodes_by_hash_;
+  std::unordered_map<std::string, ir::Value*> small_constants_;
+  Bindings outer_constants_;
+  std::list<Emitter> children_;
+  ir::Body finished_;
+};
+
+}  // namespace tenon

@@ -1,0 +1,74 @@
+// The host's functions for reading a graph.
+#include "core/graph/graph.hpp"
+#include "core/packs/host.hpp"
+#include "core/packs/op.hpp"
+
+namespace tenon {
+namespace {
+
+const ir::Node& unwrap(const TenonNode* node) { return *static_cast<const ir::Node*>(node); }
+const ir::Value& unwrap(const TenonValue* value) { return *static_cast<const ir::Value*>(value); }
+
+void node_info(const TenonNode* handle, TenonNodeInfo* info) {
+  const ir::Node& node = unwrap(handle);
+  info->since = node.op->since;
+  info->domain = node.domain.c_str();
+  info->op_type = node.op_type.c_str();
+  info->inputs = static_cast<int32_t>(node.input_count);
+  info->captures = static_cast<int32_t>(node.captures().size());
+  info->outputs = static_cast<int32_t>(node.outputs.size());
+  info->attributes = static_cast<int32_t>(node.attributes.size());
+  info->traits = node.traits;
+}
+
+/// The node's own, an annotation of the model's node from which it descends, or the default.
+const ir::Attribute* find_attribute(const ir::Node& node, std::string_view name) {
+  if (const ir::Attribute* own = node.attribute(name)) return own;
+  for (const ir::Attribute& annotation : node.origin->annotations) {
+    if (annotation.name == name) return &annotation;
+  }
+  const AttributeSchema* schema = node.op->attribute(name);
+  return schema != nullptr && schema->has_default ? &schema->value : nullptr;
+}
+
+int32_t consumers(const TenonValue* handle, const TenonNode** nodes, int32_t capacity) {
+  const ir::Value& value = unwrap(handle);
+  int32_t count = 0;
+  const auto add = [&](const ir::Node* node) {
+    if (count < capacity) nodes[count] = node;
+    ++count;
+  };
+  for (const ir::Node* reader : value.readers()) add(reader);
+  if (value.is_result) add(nullptr);
+  return count;
+}
+
+TenonValue* operand(const std::vector<ir::Value*>& operands, int32_t index) {
+  return index >= 0 && index < std::ssize(operands) ? operands[index] : nullptr;
+}
+
+}  // namespace
+
+void serve_graph(TenonHost& table) {
+  table.node_info = node_info;
+  table.attribute = [](const TenonNode* node, const char* name, TenonAttribute* out) -> int32_t {
+    const ir::Attribute* found = find_attribute(unwrap(node), name);
+    if (found != nullptr) found->to_abi(*out);
+    return found != nullptr ? 1 : 0;
+  };
+  table.attribute_at = [](const TenonNode* node, int32_t index, TenonAttribute* out) {
+    unwrap(node).attributes[index].to_abi(*out);
+  };
+  table.body_arity = [](const TenonBody* body, int32_t* inputs, int32_t* outputs) {
+    const ir::Graph& graph = *static_cast<const ir::Body*>(body)->graph;
+    *inputs = static_cast<int32_t>(graph.inputs.size());
+    *outputs = static_cast<int32_t>(graph.outputs.size());
+  };
+  table.node_input = [](const TenonNode* node, int32_t index) { return operand(unwrap(node).inputs, index); };
+  table.node_output = [](const TenonNode* node, int32_t index) { return operand(unwrap(node).outputs, index); };
+  table.value_type = [](const TenonValue* value) { return unwrap(value).type.abi(); };
+  table.producer = [](const TenonValue* value) -> const TenonNode* { return unwrap(value).producer; };
+  table.consumers = consumers;
+}
+
+}  // namespace tenon

@@ -1,0 +1,129 @@
+#include "core/compile/schema.hpp"
+
+#include <bit>
+
+#include "core/support/text.hpp"
+
+namespace tenon {
+namespace {
+
+using Bindings = std::vector<std::pair<const std::string*, const ir::Value*>>;
+
+bool is_variadic(const std::vector<Parameter>& parameters) {
+  return !parameters.empty() && parameters.back().has(TENON_PARAM_VARIADIC);
+}
+
+const ir::Value* bound(const Bindings& bindings, const Parameter& parameter) {
+  for (const auto& [variable, value] : bindings) {
+    if (*variable == parameter.type_variable) return value;
+  }
+  return nullptr;
+}
+
+void check_attributes(const ir::Node& node) {
+  for (const ir::Attribute& given : node.attributes) {
+    const AttributeSchema* schema = node.op->attribute(given.name);
+    if (schema == nullptr) {
+      if (given.is_annotation()) continue;
+      std::vector<std::string> known;
+      for (const AttributeSchema& other : node.op->attributes) known.push_back(other.value.name);
+      fail("it has no attribute '", given.name, "'", suggest(given.name, known));
+    }
+    require(given.type == schema->value.type, "the attribute '", given.name, "' has the type ",
+            ir::attribute_type_name(given.type), ", but ", ir::attribute_type_name(schema->value.type), " is expected");
+    const std::vector<std::string>& choices = schema->choices;
+    if (!choices.empty() && std::find(choices.begin(), choices.end(), given.chars) == choices.end()) {
+      fail("the attribute '", given.name, "' is '", given.chars, "', but one of ", join(choices), " is expected");
+    }
+  }
+  for (const AttributeSchema& schema : node.op->attributes) {
+    const bool is_required = (schema.flags & TENON_PARAM_REQUIRED) != 0;
+    require(!is_required || node.attribute(schema.value.name) != nullptr, "the attribute '", schema.value.name,
+            "' is missing");
+  }
+}
+
+void check_input(const Parameter& parameter, const ir::Value& value, Bindings& bindings) {
+  const Tensor& type = value.type;
+  if (!parameter.has(TENON_PARAM_ANY_KIND)) {
+    const bool wants_sequence = parameter.has(TENON_PARAM_SEQUENCE);
+    require(type.is_sequence() == wants_sequence && !type.is_optional(), "its input ", parameter.name, " is ", type,
+            ", but a ", wants_sequence ? "sequence" : "tensor", " is expected");
+  }
+  require(parameter.types.contains(type.dtype()), "its input ", parameter.name, " has the type ", type.dtype(),
+          ", but one of these is expected: ", parameter.types);
+  if (parameter.type_variable.empty()) return;
+  if (const ir::Value* earlier = bound(bindings, parameter)) {
+    require(earlier->type.dtype() == type.dtype(), "its input ", parameter.name, " has the type ", type.dtype(),
+            ", but must have that of an earlier input, ", earlier->type.dtype());
+  } else {
+    bindings.emplace_back(&parameter.type_variable, &value);
+  }
+}
+
+}  // namespace
+
+std::vector<Tensor> check_against_schema(const ir::Node& node) {
+  const OpEntry& op = *node.op;
+  check_attributes(node);
+  require(node.input_count <= op.inputs.size() || is_variadic(op.inputs), "it has ", node.input_count,
+          " inputs, but takes at most ", op.inputs.size());
+  require(node.outputs.size() <= op.outputs.size() || is_variadic(op.outputs), "it has ", node.outputs.size(),
+          " outputs, but makes at most ", op.outputs.size());
+  Bindings bindings;
+  for (size_t i = 0; i < std::max(node.input_count, op.inputs.size()); ++i) {
+    const ir::Value* value = i < node.input_count ? node.inputs[i] : nullptr;
+    if (value != nullptr) check_input(op.input(i), *value, bindings);
+    require(value != nullptr || op.input(i).has(TENON_PARAM_OPTIONAL), "its input ", op.input(i).name, " is missing");
+  }
+
+  size_t count = node.outputs.size();
+  for (size_t i = count; i < op.outputs.size(); ++i) {
+    if (!op.outputs[i].has(TENON_PARAM_OPTIONAL | TENON_PARAM_VARIADIC)) count = i + 1;
+  }
+  std::vector<Tensor> types;
+  for (size_t i = 0; i < count; ++i) {
+    const Parameter& parameter = op.output(i);
+    const ir::Value* like = bound(bindings, parameter);
+    const bool has_one_type = std::has_single_bit(parameter.types.mask);
+    Tensor& type = types.emplace_back(Tensor::of_type(like != nullptr ? like->type.dtype()
+                                                      : has_one_type  ? parameter.types.members()[0]
+                                                                      : DType::undefined));
+    if (parameter.has(TENON_PARAM_SEQUENCE)) type.set_kind(TENON_SEQUENCE, 0);
+  }
+  return types;
+}
+
+DType kernel_type(const ir::Node& node) {
+  const OpEntry& op = *node.op;
+  const auto picks = [&](const Parameter& parameter, size_t i) {
+    return op.type_variables.empty() ? i == 0 : parameter.type_variable == op.type_variables[0].first;
+  };
+  for (size_t i = 0; i < node.input_count; ++i) {
+    if (node.inputs[i] != nullptr && picks(op.input(i), i)) return node.inputs[i]->type.dtype();
+  }
+  for (size_t i = 0; i < node.outputs.size(); ++i) {
+    if (node.outputs[i] != nullptr && picks(op.output(i), i)) return node.outputs[i]->type.dtype();
+  }
+  return DType::undefined;
+}
+
+std::string describe_missing_ops(const ir::Graph& graph, const Registry& registry) {
+  std::map<std::string, std::string> missing;
+  std::map<std::string, int> newest;
+  graph.visit([&](const ir::Node& node) {
+    if (!newest.contains(node.domain)) newest[node.domain] = registry.newest_opset(node.domain);
+    const std::string domain = node.domain.empty() ? "ai.onnx" : node.domain;
+    require(newest[node.domain] == 0 || node.opset <= newest[node.domain], "the model needs opset ", node.opset, " of ",
+            domain, ", and the newest that the packs know is ", newest[node.domain]);
+    if (registry.find(node.domain, node.op_type, node.opset) != nullptr) return;
+    missing.emplace(qualified(node.domain, node.op_type),
+                    text(node.op_type, " (", domain, ", opset ", node.opset, "; first at ", node.origin->label, ")"));
+  });
+  if (missing.empty()) return "";
+  std::string message = missing.size() == 1 ? "an op is missing; no pack offers:" : "ops are missing; no pack offers:";
+  for (const auto& [op, line] : missing) message += "\n  " + line;
+  return message;
+}
+
+}  // namespace tenon

@@ -1,0 +1,23 @@
+// Checking nodes against the schemas of their ops.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "core/graph/graph.hpp"
+#include "core/packs/registry.hpp"
+
+namespace tenon {
+
+/// Checks the counts, kinds and types of the operands, and the attributes. Returns the output types that the schema
+/// implies, with one for each required output even if the node lists fewer.
+std::vector<Tensor> check_against_schema(const ir::Node& node);
+
+/// The element type that picks the node's kernel.
+DType kernel_type(const ir::Node& node);
+
+/// The error that names every op of a source graph that no pack offers; empty if there is none. An opset that is
+/// newer than the packs know is an error at once.
+std::string describe_missing_ops(const ir::Graph& graph, const Registry& registry);
+
+}  // namespace tenon

@@ -1,0 +1,232 @@
+#include "core/graph/graph.hpp"
+
+#include <algorithm>
+#include <unordered_set>
+#include <utility>
+
+#include "core/packs/op.hpp"
+
+namespace tenon::ir {
+
+Value* current(Value* value) {
+  while (value != nullptr && value->replacement != nullptr) value = value->replacement;
+  return value;
+}
+
+std::vector<Node*> Value::readers() const {
+  std::vector<Node*> found;
+  std::unordered_set<const Node*> seen;
+  for (Node* user : uses) {
+    if (user->retired || (uses.size() > 1 && !seen.insert(user).second)) continue;
+    for (size_t i = 0; i < user->inputs.size(); ++i) {
+      if (user->inputs[i] == this && user->reads(i)) found.push_back(user);
+    }
+  }
+  return found;
+}
+
+const Attribute* Node::attribute(std::string_view name) const {
+  const auto found = std::find_if(attributes.begin(), attributes.end(), [&](auto& a) { return a.name == name; });
+  return found == attributes.end() ? nullptr : &*found;
+}
+
+bool Node::reads(size_t i) const {
+  return inputs[i] != nullptr && (i >= input_count || !op->input(i).has(TENON_PARAM_SHAPE_ONLY));
+}
+
+void Node::gather_captures() {
+  inputs.resize(input_count);
+  std::unordered_set<const Value*> listed;
+  for (Attribute& attribute : attributes) {
+    for (Value*& outer : attribute.body.captured) {
+      outer = current(outer);
+      if (listed.insert(outer).second) inputs.push_back(outer);
+    }
+  }
+}
+
+std::string describe(const Node& node) {
+  const std::string op = qualified(node.domain, node.op_type);
+  const std::string steps = node.origin->op.empty() || node.origin->op == op ? op : node.origin->op + " as " + op;
+  return text(node.origin->label, " (", steps, node.op != nullptr ? ", pack " + node.op->pack->name : "", ")");
+}
+
+Value* Graph::add_value(std::string value_name, Tensor type) {
+  return &values_.emplace_back(Value{{}, std::move(value_name), std::move(type), this});
+}
+
+Value* Graph::add_input(std::string value_name, Tensor type) {
+  return inputs.emplace_back(add_value(std::move(value_name), std::move(type)));
+}
+
+Node* Graph::add_node(Node node) {
+  Node* added = nodes.emplace_back(&node_storage_.emplace_back(std::move(node)));
+  if (added->position == 0) added->position = ++last_position;
+  added->gather_captures();
+  for (Value*& input : added->inputs) {
+    input = current(input);
+    if (input != nullptr) input->uses.push_back(added);
+  }
+  for (Value* output : added->outputs) {
+    if (output != nullptr) output->producer = added;
+  }
+  return added;
+}
+
+void Graph::add_output(std::string output_name, Value* value) {
+  outputs.push_back({std::move(output_name), current(value)});
+  outputs.back().value->is_result = true;
+}
+
+void Graph::set_update(Value* variable, Value* value) {
+  const auto [slot, is_new] = update_of_.emplace(variable, updates.size());
+  if (is_new) updates.push_back({variable, value});
+  updates[slot->second].value = value;
+  value->is_result = true;
+}
+
+Value* Graph::capture(Value* outer) {
+  Value*& inner = capture_of_[outer];
+  if (inner == nullptr) {
+    inner = captures.emplace_back(add_value(outer->name, Tensor::of_type(*outer->type.abi())));
+    inner->is_variable = outer->is_variable;
+    captured.push_back(outer);
+  }
+  return inner;
+}
+
+void Graph::replace(Value* old_value, Value* new_value) {
+  old_value = current(old_value);
+  new_value = current(new_value);
+  if (old_value == new_value) return;
+  old_value->replacement = new_value;
+  for (Node* user : std::exchange(old_value->uses, {})) {
+    *std::find(user->inputs.begin(), user->inputs.end(), old_value) = new_value;
+    new_value->uses.push_back(user);
+  }
+  if (!std::exchange(old_value->is_result, false)) return;
+  new_value->is_result = true;
+  for (Output& output : outputs) output.value = current(output.value);
+  for (Update& update : updates) update.value = current(update.value);
+}
+
+std::vector<Node*> ancestors_in_order(std::vector<Node*> roots) {
+  enum class Mark { found, open, done };
+  std::unordered_map<const Node*, Mark> marks;
+  std::vector<Node*> found;
+  const auto reach = [&](Node* node) {
+    if (node != nullptr && marks.emplace(node, Mark::found).second) found.push_back(node);
+  };
+  std::for_each(roots.begin(), roots.end(), reach);
+  for (size_t i = 0; i < found.size(); ++i) {  // NOLINT(modernize-loop-convert): it grows
+    for (const Value* input : found[i]->inputs) reach(input != nullptr ? input->producer : nullptr);
+  }
+  std::stable_sort(found.begin(), found.end(), [](Node* a, Node* b) { return a->position < b->position; });
+
+  std::vector<Node*> ordered;
+  std::vector<std::pair<Node*, size_t>> path;  // each node with the next input to look at
+  for (Node* start : found) {
+    if (marks[start] == Mark::found) path.emplace_back(start, 0);
+    while (!path.empty()) {
+      auto& [node, next] = path.back();
+      marks[node] = Mark::open;
+      if (next == node->inputs.size()) {
+        marks[node] = Mark::done;
+        ordered.push_back(node);
+        path.pop_back();
+        continue;
+      }
+      const Value* input = node->inputs[next++];
+      if (input == nullptr || input->producer == nullptr || marks[input->producer] == Mark::done) continue;
+      if (marks[input->producer] == Mark::open) {
+        fail(describe(*node), " is part of a cycle: its input '", input->name, "' depends on its own output");
+      }
+      path.emplace_back(input->producer, 0);
+    }
+  }
+  return ordered;
+}
+
+void Graph::sort() { nodes = ancestors_in_order(nodes); }
+
+void Graph::prune() {
+  for (Value& value : values_) {
+    value.uses.clear();
+    value.is_result = false;
+  }
+  std::vector<Node*> roots;
+  const auto keep = [&](Value* result) {
+    result->is_result = true;
+    roots.push_back(result->producer);
+  };
+  for (const Output& output : outputs) keep(output.value);
+  for (const Update& update : updates) keep(update.value);
+  std::copy_if(nodes.begin(), nodes.end(), std::back_inserter(roots),
+               [](const Node* node) { return node->has(TENON_OP_SIDE_EFFECT) && !node->retired; });
+  for (Node* node : nodes) node->retired = true;
+  nodes = ancestors_in_order(std::move(roots));
+
+  last_position = 0;
+  for (Node* node : nodes) {
+    node->retired = false;
+    node->position = ++last_position;
+    for (Value* input : node->inputs) {
+      if (input != nullptr) input->uses.push_back(node);
+    }
+  }
+  for (Node& node : node_storage_) {
+    if (node.retired) node.attributes.clear();
+  }
+  for (Value& value : values_) {
+    if (value.is_constant() && value.uses.empty() && !value.is_result) value.type = Tensor::of_type(*value.type.abi());
+  }
+}
+
+void Graph::visit(const std::function<void(const Node&)>& f) const {
+  for (const Node* node : nodes) {
+    f(*node);
+    for (const Attribute& attribute : node->attributes) {
+      if (attribute.body.graph) attribute.body.graph->visit(f);
+    }
+  }
+}
+
+const Declaration* Graph::declaration(const std::string& value_name) const {
+  const auto found = declarations.find(value_name);
+  return found == declarations.end() ? nullptr : &found->second;
+}
+
+std::shared_ptr<Graph> clone(const Graph& graph) {
+  auto copy = std::make_shared<Graph>();
+  std::unordered_map<const Value*, Value*> copies = {{nullptr, nullptr}};
+  const auto copied = [&](std::vector<Value*> values) {
+    for (Value*& value : values) {
+      value = current(value);
+      const auto [slot, is_new] = copies.emplace(value, nullptr);
+      if (is_new) slot->second = copy->add_value(value->name, value->type);
+      value = slot->second;
+    }
+    return values;
+  };
+  copy->name = graph.name;
+  copy->declarations = graph.declarations;
+  copy->metadata = graph.metadata;
+  copy->other_fields = graph.other_fields;
+  copy->last_position = graph.last_position;
+  copy->inputs = copied(graph.inputs);
+  copy->initializers = copied(graph.initializers);
+  copy->captures = copied(graph.captures);
+  for (const Node* original : graph.nodes) {
+    Node node = *original;
+    node.inputs = copied(node.inputs);
+    node.outputs = copied(node.outputs);
+    for (Attribute& attribute : node.attributes) {
+      if (attribute.body.graph) attribute.body = {{}, clone(*attribute.body.graph), copied(attribute.body.captured)};
+    }
+    copy->add_node(std::move(node));
+  }
+  for (const Output& output : graph.outputs) copy->add_output(output.name, copied({output.value})[0]);
+  return copy;
+}
+
+}  // namespace tenon::ir

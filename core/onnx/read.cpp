@@ -1,0 +1,390 @@
+// From an ONNX file to a source graph: names become values, captures become explicit, and functions are inlined.
+#include <google/protobuf/io/tokenizer.h>
+#include <google/protobuf/text_format.h>
+#include <onnx/defs/parser.h>
+
+#include "core/onnx/tensor_proto.hpp"
+#include "core/packs/op.hpp"
+#include "core/support/files.hpp"
+#include "core/support/text.hpp"
+#include "tenon/model.hpp"
+
+namespace tenon {
+namespace {
+
+using ir::Graph;
+using ir::Value;
+using NodeProtos = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
+using Opsets = std::map<std::string, int>;
+
+constexpr int max_nesting = 30;  // of graphs and function calls; protobuf itself stops at 33 graphs
+constexpr int64_t max_inlined_nodes = 1'000'000;
+constexpr int64_t newest_ir_version = 13;
+
+// Fields that are newer than the oldest ONNX library that this builds with.
+constexpr int node_overload = 8;
+constexpr int function_attribute_defaults = 11;
+constexpr int function_overload = 13;
+constexpr int value_info_metadata = 4;
+constexpr int graph_metadata = 16;
+
+/// The contents of a string or message field, whether or not the library knows it.
+std::vector<std::string> field_by_number(const google::protobuf::Message& message, int number) {
+  google::protobuf::UnknownFieldSet fields;
+  fields.ParseFromString(message.SerializeAsString());
+  std::vector<std::string> contents;
+  for (int i = 0; i < fields.field_count(); ++i) {
+    const google::protobuf::UnknownField& field = fields.field(i);
+    if (field.number() == number && field.type() == google::protobuf::UnknownField::TYPE_LENGTH_DELIMITED) {
+      contents.emplace_back(field.length_delimited());
+    }
+  }
+  return contents;
+}
+
+std::map<std::string, std::string> read_metadata(const google::protobuf::Message& message, int field) {
+  std::map<std::string, std::string> metadata;
+  for (const std::string& bytes : field_by_number(message, field)) {
+    onnx::StringStringEntryProto entry;
+    if (entry.ParseFromString(bytes)) metadata[entry.key()] = entry.value();
+  }
+  return metadata;
+}
+
+std::string domain_name(const std::string& domain) { return domain == "ai.onnx" ? "" : domain; }
+
+Opsets read_opsets(const google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProto>& imports) {
+  Opsets opsets;
+  for (const auto& import : imports) {
+    opsets[domain_name(import.domain())] = static_cast<int>(std::clamp<int64_t>(import.version(), 1, INT_MAX));
+  }
+  return opsets;
+}
+
+/// The names that a graph, or one call of a function, can see.
+struct Scope {
+  /// Null for an optional input that is left out.
+  Value* find(const std::string& name) {
+    if (name.empty()) return nullptr;
+    if (const auto found = values.find(name); found != values.end()) return ir::current(found->second);
+    require(outer != nullptr, "the value '", name, "' is not defined by any input, initializer or node");
+    Value* value = outer->find(name);
+    return value != nullptr ? graph->capture(value) : nullptr;
+  }
+
+  Value* define(const std::string& name, Tensor type = {}) {
+    Value* value = graph->add_value(prefix + name, std::move(type));
+    require(values.emplace(name, value).second, "the value '", name, "' is defined twice");
+    return value;
+  }
+
+  Graph* graph;
+  Scope* outer = nullptr;
+  std::string prefix;
+  const Opsets* opsets = nullptr;
+  const std::map<std::string, ir::Attribute>* arguments = nullptr;  ///< of the function call
+  int depth = 0;
+  std::unordered_map<std::string, Value*> values;
+};
+
+class Reader {
+ public:
+  Reader(onnx::ModelProto& proto, std::optional<std::filesystem::path> file)
+      : proto_(proto), source_{std::move(file)} {}
+
+  Model read() {
+    require(proto_.has_graph(), "it has no graph: it is empty, or not an ONNX model");
+    require(proto_.ir_version() <= newest_ir_version, "it has IR version ", proto_.ir_version(),
+            ", and the newest that is supported is ", newest_ir_version);
+    model_->ir_version = proto_.ir_version();
+    model_->opsets = read_opsets(proto_.opset_import());
+    for (const auto& entry : proto_.metadata_props()) {
+      if (entry.key().starts_with("__debug_id/input/")) source_.packed_fields = true;
+    }
+    for (const onnx::FunctionProto& function : proto_.functions()) {
+      const std::string overload = join(field_by_number(function, function_overload));
+      functions_[qualified(domain_name(function.domain()), function.name())][overload] = &function;
+    }
+    model_->graph = std::make_shared<Graph>();
+    const Opsets opsets = model_->opsets;
+    Scope scope{model_->graph.get(), nullptr, "", &opsets};
+    read_graph(*proto_.mutable_graph(), scope);
+    model_->has_external_data = source_.saw_external_data;
+    proto_.clear_graph();
+    proto_.clear_functions();
+    proto_.clear_opset_import();
+    model_->other_fields = proto_.SerializeAsString();
+    return Model(model_);
+  }
+
+ private:
+  void read_graph(onnx::GraphProto& proto, Scope& scope) {
+    Graph& graph = *scope.graph;
+    graph.name = proto.name();
+    for (const auto* infos : {&proto.value_info(), &proto.output(), &proto.input()}) {
+      for (const onnx::ValueInfoProto& info : *infos) declare(info, scope);
+    }
+    const auto add_initializer = [&](const std::string& name, auto& tensor) {
+      Tensor data =
+          within([&] { return "the initializer '" + name + "'"; }, [&] { return take_tensor(tensor, source_); });
+      graph.initializers.push_back(scope.define(name, std::move(data)));
+    };
+    for (auto& tensor : *proto.mutable_initializer()) add_initializer(tensor.name(), tensor);
+    for (auto& tensor : *proto.mutable_sparse_initializer()) add_initializer(tensor.values().name(), tensor);
+    for (const onnx::ValueInfoProto& input : proto.input()) {
+      const auto found = scope.values.find(input.name());
+      if (found == scope.values.end() || !found->second->is_constant()) {
+        graph.inputs.push_back(scope.define(input.name(), graph.declarations[scope.prefix + input.name()].type));
+      } else if (scope.outer == nullptr) {
+        graph.inputs.push_back(found->second);
+      }
+    }
+    read_nodes(*proto.mutable_node(), scope);
+    for (const onnx::ValueInfoProto& output : proto.output()) {
+      Value* value = within([] { return "an output of the graph"; }, [&] { return scope.find(output.name()); });
+      require(value != nullptr, "an output of the graph '", graph.name, "' is absent");
+      graph.add_output(scope.prefix + output.name(), value);
+    }
+    graph.sort();
+
+    proto.clear_node();
+    proto.clear_initializer();
+    proto.clear_sparse_initializer();
+    proto.clear_input();
+    proto.clear_output();
+    proto.clear_value_info();
+    graph.metadata = read_metadata(proto, graph_metadata);
+    graph.other_fields = proto.SerializeAsString();
+  }
+
+  static void declare(const onnx::ValueInfoProto& info, const Scope& scope) {
+    ir::Declaration declared =
+        within([&] { return "the value '" + info.name() + "'"; }, [&] { return read_type(info.type()); });
+    declared.metadata = read_metadata(info, value_info_metadata);
+    declared.proto = info.SerializeAsString();
+    ir::Declaration& slot = scope.graph->declarations[scope.prefix + info.name()];
+    declared.metadata.merge(slot.metadata);
+    slot = std::move(declared);
+  }
+
+  /// All outputs are defined first, since nodes may come in any order.
+  void read_nodes(NodeProtos& nodes, Scope& scope) {
+    require(scope.depth <= max_nesting, "graphs and function calls are nested more than ", max_nesting, " levels deep");
+    for (const onnx::NodeProto& node : nodes) {
+      for (const std::string& output : node.output()) {
+        if (!output.empty()) scope.define(output);
+      }
+    }
+    for (onnx::NodeProto& node : nodes) {
+      const std::string label = label_of(node, scope);
+      within([&] { return label + " (" + node.op_type() + ")"; }, [&] { read_node(node, label, scope); });
+    }
+  }
+
+  static std::string label_of(const onnx::NodeProto& node, const Scope& scope) {
+    if (!node.name().empty()) return "node '" + scope.prefix + node.name() + "'";
+    const auto output =
+        std::find_if(node.output().begin(), node.output().end(), [](auto& name) { return !name.empty(); });
+    return output == node.output().end() ? "an unnamed node" : "the node that makes '" + scope.prefix + *output + "'";
+  }
+
+  void read_node(onnx::NodeProto& proto, const std::string& label, Scope& scope) {
+    ir::Node node{
+        {}, proto.name().empty() ? "" : scope.prefix + proto.name(), domain_name(proto.domain()), proto.op_type()};
+    ir::Origin origin{label, qualified(node.domain, node.op_type)};
+    for (const std::string& input : proto.input()) node.inputs.push_back(scope.find(input));
+    for (const std::string& output : proto.output())
+      node.outputs.push_back(output.empty() ? nullptr : scope.values[output]);
+    node.input_count = node.inputs.size();
+    for (onnx::AttributeProto& attribute : *proto.mutable_attribute()) {
+      require(node.attribute(attribute.name()) == nullptr, "the attribute '", attribute.name(), "' is given twice");
+      if (auto read = read_attribute(attribute, scope)) node.attributes.push_back(std::move(*read));
+    }
+    std::copy_if(node.attributes.begin(), node.attributes.end(), std::back_inserter(origin.annotations),
+                 [](const ir::Attribute& attribute) { return attribute.is_annotation(); });
+    proto.clear_attribute();
+
+    if (const auto overloads = functions_.find(origin.op); overloads != functions_.end()) {
+      const auto function = overloads->second.find(join(field_by_number(proto, node_overload)));
+      if (function != overloads->second.end()) return inline_function(*function->second, node, scope);
+    }
+    // PopART imports only the domains of the main graph's nodes, and writes opset 11.
+    const auto opset = scope.opsets->find(node.domain);
+    node.opset = opset != scope.opsets->end() ? opset->second : node.domain.empty() ? 11 : 1;
+    model_->opsets.emplace(node.domain, node.opset);
+    node.origin = std::make_shared<ir::Origin>(std::move(origin));
+    node.stream = ++node_count_;
+    onnx::NodeProto rest = proto;
+    rest.clear_input();
+    rest.clear_output();
+    node.other_fields = rest.SerializeAsString();
+    scope.graph->add_node(std::move(node));
+  }
+
+  /// Nothing, if it refers to an attribute that the function's caller left out.
+  std::optional<ir::Attribute> read_attribute(onnx::AttributeProto& proto, Scope& scope) {
+    if (!proto.ref_attr_name().empty()) {
+      require(scope.arguments != nullptr, "the attribute '", proto.name(), "' refers to another outside a function");
+      const auto found = scope.arguments->find(proto.ref_attr_name());
+      if (found == scope.arguments->end()) return std::nullopt;
+      ir::Attribute attribute = found->second;
+      attribute.name = proto.name();
+      for (Value*& outer : attribute.body.captured) outer = reach(outer, scope);
+      return attribute;
+    }
+    ir::Attribute attribute{proto.name(), proto.type()};
+    const auto set_tensor = [&](auto& tensor) {
+      attribute.type = TENON_ATTRIBUTE_TENSOR;
+      attribute.tensor = std::make_shared<Tensor>(take_tensor(tensor, source_));
+    };
+    switch (proto.type()) {
+      case onnx::AttributeProto::INT: attribute.ints = {proto.i()}; break;
+      case onnx::AttributeProto::INTS: attribute.ints.assign(proto.ints().begin(), proto.ints().end()); break;
+      case onnx::AttributeProto::FLOAT: attribute.floats = {proto.f()}; break;
+      case onnx::AttributeProto::FLOATS: attribute.floats.assign(proto.floats().begin(), proto.floats().end()); break;
+      case onnx::AttributeProto::STRING: attribute.chars = proto.s(); break;
+      case onnx::AttributeProto::STRINGS:
+        for (const std::string& item : proto.strings()) attribute.add_string(item);
+        break;
+      case onnx::AttributeProto::TENSOR: set_tensor(*proto.mutable_t()); break;
+      case onnx::AttributeProto::SPARSE_TENSOR: set_tensor(*proto.mutable_sparse_tensor()); break;
+      case onnx::AttributeProto::TYPE_PROTO:
+        attribute.tensor = std::make_shared<Tensor>(read_type(proto.tp()).type);
+        break;
+      case onnx::AttributeProto::GRAPH: {
+        const auto graph = std::make_shared<Graph>();
+        Scope inner{graph.get(), &scope, scope.prefix, scope.opsets, scope.arguments, scope.depth + 1};
+        read_graph(*proto.mutable_g(), inner);
+        attribute.body = {{}, graph, graph->captured};
+        break;
+      }
+      default:
+        fail("the attribute '", proto.name(), "' has the type ", onnx::AttributeProto::AttributeType_Name(proto.type()),
+             ", which is not supported");
+    }
+    return attribute;
+  }
+
+  /// A value of an enclosing graph, captured at each level down to this scope's.
+  static Value* reach(Value* value, const Scope& scope) {
+    return value->graph == scope.graph ? value : scope.graph->capture(reach(value, *scope.outer));
+  }
+
+  void inline_function(const onnx::FunctionProto& function, const ir::Node& call, const Scope& caller) {
+    require(std::find(calling_.begin(), calling_.end(), &function) == calling_.end(), "the function '", function.name(),
+            "' is recursive: it calls itself");
+    inlined_nodes_ += function.node_size() + 1;
+    require(inlined_nodes_ <= max_inlined_nodes, "the model's functions expand to over ", max_inlined_nodes, " nodes");
+    require(std::ssize(call.inputs) <= function.input_size() && std::ssize(call.outputs) <= function.output_size(),
+            "it has ", call.inputs.size(), " inputs and ", call.outputs.size(), " outputs, but the function has ",
+            function.input_size(), " and ", function.output_size());
+    Opsets opsets = read_opsets(function.opset_import());
+    opsets.insert(caller.opsets->begin(), caller.opsets->end());
+    std::map<std::string, ir::Attribute> arguments;
+    const std::string prefix = (call.name.empty() ? caller.prefix + function.name() : call.name) + "/";
+    Scope scope{caller.graph, nullptr, prefix, &opsets, &arguments, caller.depth + 1};
+
+    for (const ir::Attribute& given : call.attributes) arguments.emplace(given.name, given);
+    for (const std::string& bytes : field_by_number(function, function_attribute_defaults)) {
+      onnx::AttributeProto fallback;
+      require(fallback.ParseFromString(bytes), "a default of the function '", function.name(), "' is damaged");
+      if (auto read = read_attribute(fallback, scope)) arguments.emplace(fallback.name(), std::move(*read));
+    }
+    for (int i = 0; i < function.input_size(); ++i) {
+      scope.values[function.input(i)] = i < std::ssize(call.inputs) ? call.inputs[i] : nullptr;
+    }
+    NodeProtos nodes = function.node();
+    calling_.push_back(&function);
+    read_nodes(nodes, scope);
+    calling_.pop_back();
+
+    for (int i = 0; i < std::ssize(call.outputs); ++i) {
+      Value* output = call.outputs[i];
+      if (output == nullptr) continue;
+      Value* result = scope.find(function.output(i));
+      require(result != nullptr && result != output, "the function gives no value for '", output->name, "'");
+      if (result->name.starts_with(prefix)) result->name = output->name;
+      caller.graph->replace(output, result);
+    }
+  }
+
+  onnx::ModelProto& proto_;
+  TensorSource source_;
+  std::shared_ptr<ir::Model> model_ = std::make_shared<ir::Model>();
+  std::map<std::string, std::map<std::string, const onnx::FunctionProto*>> functions_;  // by name and overload
+  std::vector<const onnx::FunctionProto*> calling_;
+  int64_t inlined_nodes_ = 0;
+  uint64_t node_count_ = 0;
+};
+
+onnx::ModelProto parse_binary(std::string_view bytes) {
+  require(!bytes.starts_with("version https://git-lfs"), "it is a Git LFS pointer, not the model; run `git lfs pull`");
+  require(!bytes.starts_with("PK\3\4"), "it is a zip archive, as torch.save writes, not an ONNX model");
+  require(bytes.size() <= INT_MAX, "it is over protobuf's limit of 2 GB; save it with external data");
+  onnx::ModelProto proto;
+  require(proto.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())),
+          "it is not a valid ONNX model: it is truncated or damaged, or its graphs are nested too deeply");
+  return proto;
+}
+
+/// Editors on Windows start UTF-8 text with a byte order mark.
+std::string without_bom(std::string_view chars) {
+  return std::string(chars.substr(chars.starts_with("\xEF\xBB\xBF") ? 3 : 0));
+}
+
+onnx::ModelProto parse_onnx_text(std::string_view chars) {
+  onnx::ModelProto proto;
+  onnx::Common::Status status;
+  try {
+    status = onnx::OnnxParser::Parse(proto, without_bom(chars).c_str());
+  } catch (const std::exception& error) {
+    fail("it is not valid ONNX text: ", error.what());
+  }
+  require(status.IsOK(), "it is not valid ONNX text: ", status.ErrorMessage());
+  return proto;
+}
+
+onnx::ModelProto parse_protobuf_text(std::string_view chars) {
+  struct FirstError : google::protobuf::io::ErrorCollector {
+    void AddError(int line, int /*column*/, const std::string& problem) override {
+      if (message.empty()) message = text("line ", line + 1, ": ", problem);
+    }
+    std::string message;
+  } error;
+  google::protobuf::TextFormat::Parser parser;
+  parser.RecordErrorsTo(&error);
+  parser.SetRecursionLimit(4 * max_nesting);
+  onnx::ModelProto proto;
+  const bool parsed = parser.ParseFromString(without_bom(chars), &proto);
+  require(parsed, "it is not valid protobuf text: ", error.message);
+  return proto;
+}
+
+Model read_in_memory(onnx::ModelProto (*parse)(std::string_view), std::string_view content) {
+  return within([] { return "the model"; },
+                [&] {
+                  onnx::ModelProto proto = parse(content);
+                  return Reader(proto, std::nullopt).read();
+                });
+}
+
+}  // namespace
+
+Model Model::load(const std::filesystem::path& file) {
+  std::optional<MappedFile> mapped(file);
+  return within([&] { return "'" + file.string() + "'"; },
+                [&] {
+                  const std::string extension = lowercase(file.extension().string());
+                  const auto parse = extension == ".onnxtxt"     ? parse_onnx_text
+                                     : extension == ".textproto" ? parse_protobuf_text
+                                                                 : parse_binary;
+                  onnx::ModelProto proto = parse(mapped->bytes);
+                  mapped.reset();
+                  return Reader(proto, file).read();
+                });
+}
+
+Model Model::from_bytes(std::string_view bytes) { return read_in_memory(parse_binary, bytes); }
+Model Model::from_text(std::string_view onnx_text) { return read_in_memory(parse_onnx_text, onnx_text); }
+
+}  // namespace tenon

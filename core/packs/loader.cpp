@@ -1,0 +1,137 @@
+#include "core/packs/loader.hpp"
+
+#include <link.h>
+
+#include <boost/dll/runtime_symbol_info.hpp>
+#include <boost/dll/shared_library.hpp>
+#include <cstring>
+#include <mutex>
+#include <set>
+#include <sstream>
+
+#include "core/packs/host.hpp"
+#include "core/support/files.hpp"
+#include "core/support/log.hpp"
+
+namespace tenon {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// dlopen raises SIGBUS on a library whose segments reach past the end of its file.
+void check_whole(const fs::path& file) {
+  const MappedFile mapped(file);
+  const auto covers = [&](uint64_t offset, uint64_t length) {
+    require(offset <= mapped.bytes.size() && length <= mapped.bytes.size() - offset,
+            "the file is cut short, perhaps still being copied");
+  };
+  require(mapped.bytes.starts_with(ELFMAG), "the file is not a shared library");
+  ElfW(Ehdr) header;
+  covers(0, sizeof header);
+  std::memcpy(&header, mapped.bytes.data(), sizeof header);
+  covers(header.e_phoff, header.e_phnum * sizeof(ElfW(Phdr)));
+  for (size_t i = 0; i < header.e_phnum; ++i) {
+    ElfW(Phdr) segment;
+    std::memcpy(&segment, mapped.bytes.data() + header.e_phoff + i * sizeof segment, sizeof segment);
+    covers(segment.p_offset, segment.p_filesz);
+  }
+}
+
+/// Checks a schema, and gives each parameter its type variable's types.
+void complete_schema(OpEntry& op) {
+  for (std::vector<Parameter>* parameters : {&op.inputs, &op.outputs}) {
+    for (Parameter& parameter : *parameters) {
+      require(!parameter.has(TENON_PARAM_VARIADIC) || &parameter == &parameters->back(), "its parameter '",
+              parameter.name, "' is variadic but not the last");
+      if (parameter.type_variable.empty()) continue;
+      const auto variable = std::find_if(op.type_variables.begin(), op.type_variables.end(),
+                                         [&](const auto& entry) { return entry.first == parameter.type_variable; });
+      require(variable != op.type_variables.end(), "its parameter '", parameter.name, "' has the type '",
+              parameter.type_variable, "', which it does not declare");
+      parameter.types = variable->second;
+    }
+  }
+  require(op.kernels.empty() || op.shape_rule, "it has a kernel but no shape rule");
+}
+
+void check_ops(LoadedPack& pack) {
+  std::set<std::pair<std::string, int>> defined;
+  for (OpEntry& op : pack.ops) {
+    if (!op.defined) continue;
+    const std::string name = qualified(op.domain, op.op_type);
+    try {
+      require(op.since > 0 && !op.op_type.empty(), "it needs a name and a positive version");
+      require(defined.emplace(name, op.since).second, "it is defined twice");
+      complete_schema(op);
+    } catch (const Error& error) {
+      fail("op ", name, "-", op.since, ": ", error.what());
+    }
+  }
+}
+
+void load(LoadedPack& pack) {
+  check_whole(pack.file);
+  // Lazy binding would end the process at the first use of a missing symbol.
+  const auto mode = boost::dll::load_mode::rtld_now | boost::dll::load_mode::rtld_local;
+  static auto* const libraries = new std::deque<boost::dll::shared_library>;
+  std::error_code failure;
+  const boost::dll::shared_library& library = libraries->emplace_back(pack.file, mode, failure);
+  if (failure) {
+    const char* reason = dlerror();
+    fail(reason != nullptr ? reason : failure.message());
+  }
+  require(library.has("tenon_pack_entry"), "it does not export tenon_pack_entry");
+  const TenonStatus status = library.get<decltype(tenon_pack_entry)>("tenon_pack_entry")(&host(), &pack);
+  require(pack.refusal.empty(), pack.refusal);
+  check(status);
+  require(!pack.name.empty(), "it does not describe itself");
+  check_ops(pack);
+}
+
+const LoadedPack* load_once(const fs::path& file) {
+  static std::mutex mutex;
+  static auto* const loaded = new std::map<fs::path, LoadedPack>;
+  const std::lock_guard lock(mutex);
+  const auto [slot, is_new] = loaded->try_emplace(fs::weakly_canonical(file));
+  LoadedPack& pack = slot->second;
+  if (!is_new) return &pack;
+  pack.file = slot->first;
+  try {
+    load(pack);
+  } catch (const Error& error) {
+    pack = {{}, pack.file, pack.name, pack.version, error.what()};
+    log::warning(text("the pack '", file.string(), "' is refused: ", pack.refusal));
+  }
+  return &pack;
+}
+
+std::vector<fs::path> search_path(std::vector<fs::path> places) {
+  for (const fs::path& place : places)
+    require(fs::exists(place), "the plugin folder '", place.string(), "' does not exist");
+  const char* variable = std::getenv("TENON_PLUGIN_PATH");
+  std::istringstream entries(variable != nullptr ? variable : "");
+  for (std::string entry; std::getline(entries, entry, ':');) places.emplace_back(entry);
+  places.push_back(boost::dll::symbol_location(load_packs).parent_path() / "tenon" / "plugins");
+  return places;
+}
+
+}  // namespace
+
+std::vector<const LoadedPack*> load_packs(const std::vector<fs::path>& first) {
+  std::vector<const LoadedPack*> packs;
+  for (const fs::path& place : search_path(first)) {
+    std::error_code unreadable;
+    std::set<fs::path> files;
+    if (fs::is_regular_file(place, unreadable)) files.insert(place);
+    for (const fs::directory_entry& entry : fs::directory_iterator(place, unreadable)) {
+      if (entry.path().extension() == ".so") files.insert(entry.path());
+    }
+    for (const fs::path& file : files) {
+      const LoadedPack* pack = load_once(file);
+      if (std::find(packs.begin(), packs.end(), pack) == packs.end()) packs.push_back(pack);
+    }
+  }
+  return packs;
+}
+
+}  // namespace tenon

@@ -1,0 +1,15 @@
+// Finding pack files and loading them.
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "core/packs/op.hpp"
+
+namespace tenon {
+
+/// The packs in `first`, TENON_PLUGIN_PATH and the installation, in that order, and by name within a folder. A file is
+/// loaded once per process and never unloaded. A broken one comes back with its refusal.
+std::vector<const LoadedPack*> load_packs(const std::vector<std::filesystem::path>& first);
+
+}  // namespace tenon

@@ -1,0 +1,134 @@
+#include "core/packs/registry.hpp"
+
+#include <mutex>
+#include <set>
+
+#include "core/packs/loader.hpp"
+
+namespace tenon {
+
+std::shared_ptr<const Registry> Registry::discover(const std::vector<std::filesystem::path>& first) {
+  static std::mutex mutex;
+  static std::map<std::vector<const LoadedPack*>, std::shared_ptr<const Registry>> made;
+  const std::vector<const LoadedPack*> packs = load_packs(first);
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<const Registry>& registry = made[packs];
+  if (!registry) registry = std::make_shared<Registry>(packs);
+  return registry;
+}
+
+Registry::Registry(std::vector<const LoadedPack*> packs) : packs_(std::move(packs)) {
+  std::map<std::string, const LoadedPack*> named;
+  for (const LoadedPack* pack : packs_) {
+    if (!pack->refusal.empty()) continue;
+    const auto [earlier, is_new] = named.emplace(pack->name, pack);
+    if (is_new) {
+      used_.push_back(pack);
+    } else {
+      notes_.push_back(
+          text("pack ", pack->name, ": '", earlier->second->file.string(), "' hides '", pack->file.string(), "'"));
+    }
+  }
+
+  // Schemas first, since a pack may extend an op that a later one defines.
+  for (const LoadedPack* pack : used_) {
+    for (const OpEntry& op : pack->ops) {
+      if (!op.defined) continue;
+      const auto [slot, is_new] = ops_[qualified(op.domain, op.op_type)].try_emplace(op.since, op);
+      if (!is_new) continue;
+      slot->second.shape_rule = {};
+      slot->second.rules = {};
+      slot->second.kernels.clear();
+    }
+  }
+  for (const LoadedPack* pack : used_) {
+    for (const OpEntry& op : pack->ops) {
+      if (const OpEntry* schema = find(op.domain, op.op_type, op.since)) {
+        merge(const_cast<OpEntry&>(*schema), op);
+      } else {
+        notes_.push_back(
+            text("pack ", pack->name, " extends ", qualified(op.domain, op.op_type), ", which no pack defines"));
+      }
+    }
+    for (const RewriteEntry& rewrite : pack->rewrites) rewrites_.push_back(&rewrite);
+  }
+  std::stable_sort(rewrites_.begin(), rewrites_.end(), [](auto* a, auto* b) { return a->stage < b->stage; });
+}
+
+void Registry::merge(OpEntry& into, const OpEntry& from) {
+  const auto lost = [&](const std::string& what, const LoadedPack* winner) {
+    if (winner == from.pack) return;
+    notes_.push_back(text(qualified(from.domain, from.op_type), "-", into.since, ": the ", what, " of pack ",
+                          winner->name, " hides that of pack ", from.pack->name));
+  };
+  // A second definition may mean something else by the same name, so none of its parts serve the first.
+  if (from.defined && from.pack != into.pack) return lost("definition", into.pack);
+
+  const auto claim = [&](auto& slot, const auto& offered, const char* what) {
+    if (offered && slot) lost(what, slot.pack);
+    if (!slot) slot = offered;
+  };
+  claim(into.shape_rule, from.shape_rule, "shape rule");
+  claim(into.rules[TENON_RULE_GRADIENT], from.rules[TENON_RULE_GRADIENT], "gradient");
+  claim(into.rules[TENON_RULE_EXPANSION], from.rules[TENON_RULE_EXPANSION], "expansion");
+  claim(into.rules[TENON_RULE_SIMPLIFY], from.rules[TENON_RULE_SIMPLIFY], "simplification");
+  for (const KernelEntry& kernel : from.kernels) {
+    for (const KernelEntry& earlier : into.kernels) {
+      const TypeSet both(earlier.types.mask & kernel.types.mask);
+      if (earlier.device != kernel.device || both.mask == 0) continue;
+      lost(text(kernel.device, " kernel for ", both), earlier.prepare.pack);
+    }
+    into.kernels.push_back(kernel);
+  }
+  for (const std::string& role : from.roles) {
+    const auto [holder, is_new] = roles_.emplace(role, &into);
+    if (!is_new) lost("role " + role, holder->second->pack);
+  }
+}
+
+std::vector<std::string> Registry::devices() const {
+  std::set<std::string> names = {"cpu"};
+  for (const LoadedPack* pack : used_) {
+    for (const OpEntry& op : pack->ops) {
+      for (const KernelEntry& kernel : op.kernels) names.insert(kernel.device);
+    }
+  }
+  return {names.begin(), names.end()};
+}
+
+const OpEntry* Registry::find(std::string_view domain, std::string_view op_type, int opset) const {
+  const auto versions = ops_.find(qualified(domain, op_type));
+  if (versions == ops_.end()) return nullptr;
+  const auto later = opset == 0 ? versions->second.end() : versions->second.upper_bound(opset);
+  return later == versions->second.begin() ? nullptr : &std::prev(later)->second;
+}
+
+int Registry::newest_opset(const std::string& domain) const {
+  int newest = 0;
+  for (const LoadedPack* pack : used_) {
+    if (pack->opsets.contains(domain)) newest = std::max(newest, pack->opsets.at(domain));
+  }
+  return newest;
+}
+
+const OpEntry* Registry::role(std::string_view name) const {
+  const auto found = roles_.find(name);
+  return found == roles_.end() ? nullptr : found->second;
+}
+
+std::vector<std::string> Registry::roles(std::string_view prefix) const {
+  std::vector<std::string> names;
+  for (const auto& [name, op] : roles_) {
+    if (name.starts_with(prefix)) names.push_back(name.substr(prefix.size()));
+  }
+  return names;
+}
+
+const void* Registry::service(const std::string& name) const {
+  for (const LoadedPack* pack : used_) {
+    if (pack->services.contains(name)) return pack->services.at(name);
+  }
+  return nullptr;
+}
+
+}  // namespace tenon

@@ -1,0 +1,82 @@
+#include "core/run/arena.hpp"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <vector>
+
+#include "core/tensor/memory.hpp"
+
+namespace tenon {
+namespace {
+
+/// Best fit, with neighbouring gaps joined.
+class FreeList {
+ public:
+  size_t take(size_t bytes) {
+    const auto fit = by_size_.lower_bound({bytes, 0});
+    if (fit != by_size_.end()) {
+      const auto [size, offset] = *fit;
+      remove(offset);
+      if (size > bytes) add(offset + bytes, size - bytes);
+      return offset;
+    }
+    size_t offset = end_;
+    if (!by_offset_.empty() && by_offset_.rbegin()->first + by_offset_.rbegin()->second == end_) {
+      offset = by_offset_.rbegin()->first;
+      remove(offset);
+    }
+    end_ = offset + bytes;
+    return offset;
+  }
+
+  void give(size_t offset, size_t bytes) {
+    if (by_offset_.contains(offset + bytes)) bytes += remove(offset + bytes);
+    if (auto before = by_offset_.lower_bound(offset); before != by_offset_.begin()) {
+      if (--before; before->first + before->second == offset) {
+        offset = before->first;
+        bytes += remove(offset);
+      }
+    }
+    add(offset, bytes);
+  }
+
+  size_t end() const { return end_; }
+
+ private:
+  void add(size_t offset, size_t bytes) {
+    by_offset_[offset] = bytes;
+    by_size_.emplace(bytes, offset);
+  }
+
+  size_t remove(size_t offset) {
+    const size_t bytes = by_offset_.extract(offset).mapped();
+    by_size_.erase({bytes, offset});
+    return bytes;
+  }
+
+  std::map<size_t, size_t> by_offset_;
+  std::set<std::pair<size_t, size_t>> by_size_;
+  size_t end_ = 0;
+};
+
+/// Up to a line more than is asked for, so that buffers whose size is a power of two do not share cache sets.
+size_t padded(const Reservation& reservation) { return (reservation.bytes / memory_alignment + 1) * memory_alignment; }
+
+}  // namespace
+
+size_t place_in_arena(std::span<Reservation* const> reservations) {
+  std::vector<Reservation*> starting(reservations.begin(), reservations.end());
+  std::vector<Reservation*> ending = starting;
+  std::stable_sort(starting.begin(), starting.end(), [](auto* a, auto* b) { return a->first_step < b->first_step; });
+  std::stable_sort(ending.begin(), ending.end(), [](auto* a, auto* b) { return a->last_step < b->last_step; });
+  FreeList memory;
+  auto ended = ending.begin();
+  for (Reservation* reservation : starting) {
+    for (; (*ended)->last_step < reservation->first_step; ++ended) memory.give((*ended)->offset, padded(**ended));
+    reservation->offset = memory.take(padded(*reservation));
+  }
+  return memory.end();
+}
+
+}  // namespace tenon

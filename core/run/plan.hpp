@@ -1,0 +1,68 @@
+// A program, for one set of input shapes: shape arithmetic folded, kernels prepared, and every value placed.
+#pragma once
+
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "core/run/arena.hpp"
+#include "core/run/program.hpp"
+
+namespace tenon {
+
+/// One thread runs a plan at a time. plan_build.cpp makes it, and plan.cpp runs it.
+class Plan {
+ public:
+  Plan(const Program& program, std::span<const Tensor* const> feeds);
+
+  bool fits(std::span<const Tensor* const> feeds) const;
+  size_t arena_bytes() const { return arena_bytes_; }
+  std::vector<Tensor> run(std::span<const Tensor* const> feeds, uint64_t key, std::byte* arena);
+
+ private:
+  class Builder;
+
+  struct Step {
+    Step(const ir::Node& node, std::vector<const Tensor*> operands, const std::vector<Tensor*>& results)
+        : call(node, std::move(operands), results) {}
+
+    Call call;
+    /// Its shapes are known only in the run, which infers and prepares again whenever they differ from `seen`.
+    bool deferred = false;
+    bool plain = false;  ///< has its kernel prepared and all its memory in place
+    std::vector<Tensor> seen;
+    std::vector<Tensor> output_types;
+    std::vector<int> releases;  ///< values of data-dependent size that it is the last to read
+    Reservation scratch = {};
+  };
+
+  /// Memory that one or more values share, as views or one after another.
+  struct Block {
+    enum class Home { arena, feed, result };
+
+    Reservation space;
+    Home home = Home::arena;
+    int index = -1;                              ///< of the feed or the output
+    std::vector<std::pair<int, size_t>> values;  ///< with their offsets
+  };
+
+  void bind(const Block& block, const std::byte* start);
+  void run_step(Step& step);
+  void refresh(Step& step);
+  void apply_updates(std::span<const Tensor* const> feeds);
+
+  const Program& program_;
+  std::vector<Tensor> tensors_;  ///< by value
+  std::vector<bool> dynamic_;    ///< by value: it has memory of its own, made in the run
+  std::deque<Step> all_steps_;
+  std::vector<Step*> steps_;  ///< those that run
+  std::vector<Block> arena_blocks_;
+  std::vector<Block> call_blocks_;  ///< feeds and results, which move with every call
+  std::vector<std::pair<int, int>> copied_updates_;
+  bool stage_updates_ = false;  ///< a variable's new value is another variable's old one
+  size_t arena_bytes_ = 0;
+  std::byte* arena_ = nullptr;
+  uint64_t key_ = 0;
+};
+
+}  // namespace tenon

@@ -1,0 +1,51 @@
+// A lowered graph that can run. Each calling thread borrows an executor, with an arena and a cache of plans.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "core/packs/registry.hpp"
+#include "core/run/call.hpp"
+
+namespace tenon {
+
+class Program {
+ public:
+  /// A node with its operands as numbers; -1 is absent.
+  struct Instruction {
+    const ir::Node* node;
+    std::vector<int> inputs;
+    std::vector<int> outputs;
+    NodeRuntime* runtime;
+  };
+
+  /// A node without a kernel is an error.
+  Program(std::shared_ptr<const ir::Graph> graph, std::shared_ptr<const Registry> registry);
+  ~Program();
+
+  /// `feeds` are the graph's inputs and then its captures. Only the variables among them are written. `key` seeds the
+  /// random ops. Outputs of data-dependent size may share their data with constants, feeds or each other.
+  std::vector<Tensor> run(std::span<const Tensor* const> feeds, uint64_t key) const;
+
+  const ir::Graph& graph() const { return *graph_; }
+
+  std::vector<const ir::Value*> values;  ///< the feeds first
+  size_t feed_count = 0;
+  std::vector<Instruction> instructions;
+  std::vector<int> outputs;
+  std::vector<std::pair<int, int>> updates;  ///< a variable and its new value
+
+ private:
+  class Executor;
+
+  std::shared_ptr<const ir::Graph> graph_;
+  std::shared_ptr<const Registry> registry_;
+  std::deque<NodeRuntime> runtimes_;
+  mutable std::mutex mutex_;
+  mutable std::vector<std::unique_ptr<Executor>> idle_;
+};
+
+}  // namespace tenon

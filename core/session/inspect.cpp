@@ -1,0 +1,45 @@
+#include "core/session/inspect.hpp"
+
+#include "core/compile/schema.hpp"
+#include "core/session/compilation.hpp"
+
+namespace tenon {
+
+Inspection inspect(const Model& model, const SessionOptions& options) {
+  const ir::Graph& source = *model.ir().graph;
+  Compilation compilation(source, make_context(options));
+  compilation.context.goal = Context::Goal::save;
+  const Registry& registry = *compilation.context.registry;
+  const auto is_lowered = [&](const ir::Value* value) {
+    return value == nullptr || value->is_constant() || compilation.bindings.contains(value);
+  };
+  const auto report = [&](const std::string& name, const ir::Value* value) {
+    if (value == nullptr || !is_lowered(value)) return ValueInfo{name};
+    return describe_value(source, name, compilation.emitter.resolve(value, compilation.bindings)->type);
+  };
+
+  Inspection found{declared_inputs(source)};
+  found.missing = describe_missing_ops(source, registry);
+  for (const ir::Value* initializer : source.initializers)
+    found.initializers.push_back(report(initializer->name, initializer));
+  for (const ir::Node* node : source.nodes) {
+    const OpEntry* op = registry.find(node->domain, node->op_type, node->opset);
+    bool can_lower = op != nullptr && std::all_of(node->inputs.begin(), node->inputs.end(), is_lowered);
+    for (const ir::Attribute& attribute : node->attributes) {
+      if (attribute.body.graph && !describe_missing_ops(*attribute.body.graph, registry).empty()) can_lower = false;
+    }
+    if (can_lower) compilation.emitter.lower(*node, compilation.bindings);
+
+    NodeReport& line = found.nodes.emplace_back(NodeReport{node->name, qualified(node->domain, node->op_type)});
+    for (const ir::Value* input : node->inputs) line.inputs.push_back(input != nullptr ? input->name : "");
+    for (const ir::Value* output : node->outputs)
+      line.outputs.push_back(report(output != nullptr ? output->name : "", output));
+    if (op == nullptr) continue;
+    line.pack = op->kernels.empty() ? op->pack->name : op->kernels[0].prepare.pack->name;
+    line.device = "cpu";
+  }
+  for (const ir::Output& output : source.outputs) found.outputs.push_back(report(output.name, output.value));
+  return found;
+}
+
+}  // namespace tenon

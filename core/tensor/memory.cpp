@@ -1,0 +1,109 @@
+#include "core/tensor/memory.hpp"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <bit>
+#include <cstdlib>
+#include <deque>
+#include <mutex>
+
+#include "tenon/tensor.hpp"
+
+namespace tenon {
+namespace {
+
+constexpr size_t large_bytes = size_t{128} << 10;  // from here on, malloc would map and unmap each block
+constexpr size_t huge_page_bytes = size_t{2} << 20;
+constexpr size_t most_spare_bytes = size_t{512} << 20;
+constexpr size_t most_spare_blocks = 32;
+
+class SpareBlocks {
+ public:
+  void* take(size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::find_if(blocks_.begin(), blocks_.end(), [&](Block block) { return block.bytes == bytes; });
+    if (found == blocks_.end()) return nullptr;
+    void* start = found->start;
+    blocks_.erase(found);
+    bytes_ -= bytes;
+    return start;
+  }
+
+  void give(void* start, size_t bytes) {
+    {
+      const std::lock_guard lock(mutex_);
+      blocks_.push_front({start, bytes});
+      bytes_ += bytes;
+    }
+    trim(most_spare_bytes);
+  }
+
+  /// Unmaps the oldest.
+  void trim(size_t limit) {
+    const std::lock_guard lock(mutex_);
+    for (; bytes_ > limit || blocks_.size() > most_spare_blocks; blocks_.pop_back()) {
+      munmap(blocks_.back().start, blocks_.back().bytes);
+      bytes_ -= blocks_.back().bytes;
+    }
+  }
+
+ private:
+  struct Block {
+    void* start;
+    size_t bytes;
+  };
+
+  std::mutex mutex_;
+  std::deque<Block> blocks_;
+  size_t bytes_ = 0;
+};
+
+// Never destroyed, since tensors may be freed at exit.
+SpareBlocks& spare() {
+  static auto* const blocks = new SpareBlocks;
+  return *blocks;
+}
+
+[[noreturn]] void out_of_memory(size_t bytes) { fail("out of memory: cannot allocate ", bytes, " bytes"); }
+
+/// Huge pages need an aligned address, so this maps more and cuts the ends off.
+void* map_block(size_t bytes) {
+  const size_t slack = bytes >= huge_page_bytes ? huge_page_bytes : 0;
+  void* mapped = mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) out_of_memory(bytes);
+  if (slack == 0) return mapped;
+  const size_t before = -reinterpret_cast<uintptr_t>(mapped) % huge_page_bytes;
+  std::byte* start = static_cast<std::byte*>(mapped) + before;
+  if (before > 0) munmap(mapped, before);
+  munmap(start + bytes, slack - before);
+  madvise(start, bytes, MADV_HUGEPAGE);
+  return start;
+}
+
+}  // namespace
+
+int64_t max_tensor_bytes() {
+  static const int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return bytes;
+}
+
+std::shared_ptr<void> allocate_bytes(size_t bytes) {
+  if (bytes < large_bytes) {
+    // Aligning by hand keeps to malloc's fast path, which aligned_alloc leaves.
+    void* block = std::malloc(bytes + memory_alignment);
+    if (block == nullptr) out_of_memory(bytes);
+    void* start = static_cast<std::byte*>(block) + -reinterpret_cast<uintptr_t>(block) % memory_alignment;
+    return {start, [block](void*) { std::free(block); }};
+  }
+  if (bytes > static_cast<size_t>(max_tensor_bytes())) out_of_memory(bytes);
+  // Sizes within a sixteenth of each other share blocks; a step is whole pages.
+  const size_t step = std::max(std::bit_floor(bytes) / 16, static_cast<size_t>(sysconf(_SC_PAGESIZE)));
+  const size_t rounded = (bytes + step - 1) / step * step;
+  void* start = spare().take(rounded);
+  return {start != nullptr ? start : map_block(rounded), [rounded](void* block) { spare().give(block, rounded); }};
+}
+
+void release_spare_memory() { spare().trim(0); }
+
+}  // namespace tenon

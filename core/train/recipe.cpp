@@ -1,0 +1,90 @@
+#include "core/train/recipe.hpp"
+
+#include "core/session/compilation.hpp"
+#include "core/support/text.hpp"
+
+namespace tenon {
+namespace {
+
+const OpEntry& find_role(const Registry& registry, const std::string& family, const Setting& type) {
+  const OpEntry* op = registry.role(family + ":" + lowercase(type.as_string()));
+  if (op != nullptr) return *op;
+  type.refuse(
+      text("no pack offers the ", family, " '", type.text, "'", suggest(type.text, registry.roles(family + ":"))));
+}
+
+/// Adds the keys of `given` that are the op's attributes to `attributes`, in place of any of the same name.
+void read_attributes(const OpEntry& op, const Setting& given, std::vector<ir::Attribute>& attributes) {
+  for (const AttributeSchema& schema : op.attributes) {
+    const Setting& setting = given[schema.value.name];
+    if (!setting) continue;
+    std::erase_if(attributes, [&](const ir::Attribute& earlier) { return earlier.name == schema.value.name; });
+    attributes.push_back(to_attribute(setting, schema));
+  }
+}
+
+std::vector<std::string> keys_of(const OpEntry& op, std::vector<std::string> keys) {
+  for (const AttributeSchema& schema : op.attributes) keys.push_back(schema.value.name);
+  return keys;
+}
+
+Measure read_measure(const OpEntry& op, std::string name, const Setting& loss) {
+  Measure measure{std::move(name), &op};
+  for (const Parameter& input : op.inputs) {
+    if (!loss[input.name] && !input.has(TENON_PARAM_OPTIONAL)) {
+      loss.refuse(text("the key '", input.name, "' is missing; the ", measure.name, " needs it"));
+    }
+    measure.operands.push_back(loss[input.name] ? loss[input.name].as_string() : "");
+  }
+  read_attributes(op, loss, measure.attributes);
+  return measure;
+}
+
+Measure read_loss(const Setting& loss, const Registry& registry) {
+  require(static_cast<bool>(loss), "train.loss is missing");
+  if (!loss["type"]) {
+    loss.allow_only({"type", "output"});
+    if (!loss["output"]) loss.refuse("give a 'type', or an 'output' that the model computes as its loss");
+    return {"loss", nullptr, {loss["output"].as_string()}};
+  }
+  const OpEntry& op = find_role(registry, "loss", loss["type"]);
+  std::vector<std::string> keys = {"type"};
+  for (const Parameter& input : op.inputs) keys.push_back(input.name);
+  loss.allow_only(keys_of(op, keys));
+  return read_measure(op, "loss", loss);
+}
+
+WeightGroup read_group(const OpEntry& op, const Setting& given, WeightGroup group) {
+  read_attributes(op, given, group.attributes);
+  if (given["lr"]) group.rate = given["lr"].as_real();
+  if (group.rate < 0) given["lr"].refuse(text("the rate is ", group.rate, ", but must not be negative"));
+  return group;
+}
+
+}  // namespace
+
+Recipe::Recipe(const TrainingOptions& options, const Registry& registry) : loss(read_loss(options.loss, registry)) {
+  for (const Setting& name : options.metrics.as_list()) {
+    metrics.push_back(read_measure(find_role(registry, "metric", name), lowercase(name.text), options.loss));
+  }
+  if (options.clip_grad_norm) {
+    clip_norm = options.clip_grad_norm.as_real();
+    if (*clip_norm <= 0) options.clip_grad_norm.refuse(text("the limit is ", *clip_norm, ", but must be positive"));
+  }
+
+  const Setting& settings = options.optimizer;
+  if (!settings) return;  // such a session evaluates, and gives gradients
+  if (!settings["type"]) settings.refuse("the key 'type' is missing");
+  optimizer = &find_role(registry, "optimizer", settings["type"]);
+  settings.allow_only(keys_of(*optimizer, {"type", "lr", "groups"}));
+  const AttributeSchema* rate = optimizer->attribute("lr");
+  const bool has_default = rate != nullptr && !rate->value.floats.empty();
+  if (!has_default && !settings["lr"]) settings.refuse("the key 'lr' is missing");
+  groups.push_back(read_group(*optimizer, settings, {{}, {}, has_default ? rate->value.floats[0] : 0}));
+  for (const Setting& entry : settings["groups"].entries()) {
+    entry.allow_only(keys_of(*optimizer, {"lr"}));
+    groups.push_back(read_group(*optimizer, entry, {entry, groups[0].attributes, groups[0].rate}));
+  }
+}
+
+}  // namespace tenon

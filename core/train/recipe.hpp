@@ -1,0 +1,39 @@
+// The loss, the metrics and the optimizer that the settings name, as ops from the registry with their attributes.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/graph/graph.hpp"
+#include "core/packs/registry.hpp"
+#include "tenon/training.hpp"
+
+namespace tenon {
+
+/// A loss or a metric.
+struct Measure {
+  std::string name;
+  const OpEntry* op = nullptr;        ///< null for a loss that the model computes itself
+  std::vector<std::string> operands;  ///< the model's value, and then arrays of the batch; "" is absent
+  std::vector<ir::Attribute> attributes;
+};
+
+/// The optimizer's settings for some of the weights.
+struct WeightGroup {
+  Setting pattern;  ///< whose key is the pattern; absent for all other weights
+  std::vector<ir::Attribute> attributes;
+  double rate = 0;
+};
+
+struct Recipe {
+  Recipe(const TrainingOptions& options, const Registry& registry);
+
+  Measure loss;
+  std::vector<Measure> metrics;
+  const OpEntry* optimizer = nullptr;
+  std::vector<WeightGroup> groups;  ///< the first has no pattern; of the others, the last that matches applies
+  std::optional<double> clip_norm;
+};
+
+}  // namespace tenon

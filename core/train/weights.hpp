@@ -1,0 +1,21 @@
+// Which initializers train, and what they start as.
+#pragma once
+
+#include <vector>
+
+#include "core/graph/graph.hpp"
+#include "core/packs/registry.hpp"
+#include "tenon/training.hpp"
+
+namespace tenon {
+
+/// Whether a glob pattern matches an initializer: by its own name, or by that of a parameter that the exporter folded
+/// into it.
+bool matches(const ir::Graph& source, const std::string& pattern, const std::string& name);
+
+/// Applies `init` to a source graph, and judges each of its float initializers. `loss_source` is the value that the
+/// loss reads. A pattern that matches nothing is an error.
+std::vector<WeightInfo> prepare_weights(ir::Graph& source, const Registry& registry, const ir::Value& loss_source,
+                                        const TrainingOptions& options, uint64_t seed);
+
+}  // namespace tenon
