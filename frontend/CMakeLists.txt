@@ -1,7 +1,3 @@
-if(NOT TARGET tenon_core)
-  return()
-endif()
-
 find_package(nlohmann_json 3.7 REQUIRED)
 find_package(ZLIB REQUIRED)
 # Debian 12's CMake package for libzip names programs that it does not install.
