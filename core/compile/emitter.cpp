@@ -426,6 +426,10 @@ void Emitter::replace(Value* old_value, Value* new_value) {
           " cannot be replaced by one of ", new_value->type);
   learn(*new_value, old_value->type);
   if (new_value->name.empty() && new_value->producer != nullptr) new_value->name = old_value->name;
+  // A rule may replace a later node than its own, such as an update that must wait for the weight's other readers.
+  if (in_place && new_value->producer != nullptr && new_value->uses.empty()) {
+    new_value->producer->position = std::max(new_value->producer->position, old_value->producer->position);
+  }
   replaced.push_back(old_value->producer);
   graph_->replace(old_value, new_value);
 }
