@@ -32,6 +32,7 @@ const ir::Attribute* find_attribute(const ir::Node& node, std::string_view name)
 }
 
 int32_t consumers(const TenonValue* handle, const TenonNode** nodes, int32_t capacity) {
+  if (handle == nullptr) return 0;
   const ir::Value& value = unwrap(handle);
   int32_t count = 0;
   const auto add = [&](const ir::Node* node) {
