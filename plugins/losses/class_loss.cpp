@@ -97,7 +97,8 @@ bool depends_on(Value value, const Node& source) {
     const Node producer = found[i].producer();
     if (!producer) continue;
     if (producer == source) return true;
-    for (const Value operand : Values(producer.inputs()).append(producer.captures())) {
+    const Values operands = producer.inputs().append(producer.captures());
+    for (const Value operand : operands) {
       if (std::find(found.begin(), found.end(), operand) == found.end()) found.push_back(operand);
     }
   }
