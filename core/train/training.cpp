@@ -49,7 +49,7 @@ class TrainingSession::State {
     const size_t input_count = graph.inputs.size();
     const ir::Value& loss_source =
         Compilation(graph, context).find_source(recipe.loss.operands[0], "the loss's output");
-    initializers = prepare_weights(graph, *context.registry, loss_source, training, seed);
+    initializers = prepare_weights(graph, *context.registry, {&loss_source}, training, seed);
     // Before IR 4, every initializer had to be an input too.
     if (graph.inputs.size() < input_count) model.ir_version = std::max<int64_t>(model.ir_version, 4);
     for (ir::Value* initializer : graph.initializers) stored[initializer->name] = initializer;

@@ -147,12 +147,13 @@ bool matches(const Graph& source, const std::string& pattern, const std::string&
   });
 }
 
-std::vector<WeightInfo> prepare_weights(Graph& source, const Registry& registry, const Value& loss_source,
-                                        const TrainingOptions& options, uint64_t seed) {
+std::vector<WeightInfo> prepare_weights(Graph& source, const Registry& registry,
+                                        const std::vector<const Value*>& loss_sources, const TrainingOptions& options,
+                                        uint64_t seed) {
   const size_t stored = source.initializers.size();
   turn_inputs_into_weights(source, options.init);
   Reach reach;
-  reach.walk(source, registry, {&loss_source});
+  reach.walk(source, registry, loss_sources);
 
   std::vector<WeightInfo> infos;
   std::vector<std::pair<Value*, size_t>> weights;  // with their places in `infos`

@@ -13,9 +13,10 @@ namespace tenon {
 /// into it.
 bool matches(const ir::Graph& source, const std::string& pattern, const std::string& name);
 
-/// Applies `init` to a source graph, and judges each of its float initializers. `loss_source` is the value that the
+/// Applies `init` to a source graph, and judges each of its float initializers. `loss_sources` are the values that the
 /// loss reads. A pattern that matches nothing is an error.
-std::vector<WeightInfo> prepare_weights(ir::Graph& source, const Registry& registry, const ir::Value& loss_source,
+std::vector<WeightInfo> prepare_weights(ir::Graph& source, const Registry& registry,
+                                        const std::vector<const ir::Value*>& loss_sources,
                                         const TrainingOptions& options, uint64_t seed);
 
 }  // namespace tenon
