@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "core/train/weights.hpp"
 #include "frontend/cli/commands.hpp"
 
 namespace tenon::cli {
@@ -145,6 +146,15 @@ void print_as_dot(const Inspection& inspection) {
   print("}");
 }
 
+/// Without a loss, the weights are judged as if one read every output.
+std::vector<WeightInfo> judge_weights(const Model& model, const SessionFile& settings) {
+  if (settings.training.loss) return TrainingSession(model, settings.options, settings.training).initializers();
+  const auto graph = ir::clone(*model.ir().graph);
+  std::vector<const ir::Value*> outputs;
+  for (const ir::Output& output : graph->outputs) outputs.push_back(output.value);
+  return prepare_weights(*graph, *Registry::discover(settings.options.plugins), outputs, settings.training, 0);
+}
+
 }  // namespace
 
 int inspect_command(const Arguments& arguments) {
@@ -152,9 +162,8 @@ int inspect_command(const Arguments& arguments) {
   const Model model = settings.load_model();
   Inspection inspection = inspect(model, settings.options);
   Verdicts verdicts;
-  if (settings.training.loss && inspection.missing.empty()) {
-    const TrainingSession session(model, settings.options, settings.training);
-    for (const WeightInfo& weight : session.initializers()) {
+  if (inspection.missing.empty()) {
+    for (const WeightInfo& weight : judge_weights(model, settings)) {
       verdicts[weight.value.name] = weight;
       // `init` makes weights of inputs.
       if (std::erase_if(inspection.inputs, [&](const ValueInfo& input) { return input.name == weight.value.name; })) {

@@ -58,6 +58,7 @@ void keep_weights(SessionFile& settings, const Model& model) {
 int train_command(const Arguments& arguments) {
   const SessionFile settings = load_training_settings(arguments);
   require(!settings.output.empty(), "the key 'output' is missing");
+  if (!settings.training.optimizer) settings.settings.refuse("train.optimizer is missing");
   std::signal(SIGINT, note_signal);
   std::signal(SIGTERM, note_signal);
   TrainingSession session(settings.load_model(), settings.options, settings.training);

@@ -98,13 +98,14 @@ class Loop {
     folder_->resume(*checkpoint);
   }
 
-  /// With these, the step alone gives the position in the data.
-  std::map<std::string, std::string> data_layout() const {
+  /// What resuming cannot change. With these, the step alone gives the position in the data.
+  std::map<std::string, std::string> fixed_settings() const {
     return {{"the number of samples", to_text(train_.samples())},
             {"data.batch_size", to_text(settings_.data.batch_size)},
             {"data.shuffle", to_text(Json(settings_.data.shuffle))},
             {"data.drop_last", to_text(Json(settings_.data.drop_last))},
             {"train.accumulate", to_text(loop_.accumulate)},
+            {"train.optimizer.type", lowercase(settings_.training.optimizer["type"].text)},
             {"seed", to_text(settings_.options.seed)}};
   }
 
@@ -114,7 +115,7 @@ class Loop {
   }
 
   void checkpoint() {
-    Safetensors content{session_.state(), data_layout()};
+    Safetensors content{session_.state(), fixed_settings()};
     content.metadata["step"] = to_text(step_);
     if (best_) {
       content.metadata["best " + loop_.monitor.metric] = to_text(Json(*best_));
@@ -129,7 +130,7 @@ class Loop {
       require(checkpoint.metadata.contains(key), "the checkpoint lacks ", key);
       return Setting(checkpoint.metadata.at(key));
     };
-    for (const auto& [key, value] : data_layout()) {
+    for (const auto& [key, value] : fixed_settings()) {
       require(saved(key).text == value, key, " was ", saved(key).text, ", and is now ", value);
     }
     session_.set_state(checkpoint.arrays);
