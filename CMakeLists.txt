@@ -22,6 +22,10 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 
+# The command with its packs.
+add_custom_target(tenon_runtime)
+add_dependencies(tenon_runtime tenon_cli)
+
 add_subdirectory(sdk)
 add_subdirectory(core)
 add_subdirectory(plugins)

@@ -1,0 +1,20 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+# Tests do little work, so a quick build is worth more than the optimizer.
+string(REPLACE "-O2" "-O0" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
+add_executable(tenon_tests ${sources})
+target_link_libraries(tenon_tests PRIVATE tenon_frontend GTest::gmock GTest::gtest_main)
+add_dependencies(tenon_tests tenon_runtime)
+gtest_discover_tests(tenon_tests DISCOVERY_MODE PRE_TEST)
+
+# Each file in packs/ is a pack of its own, in a folder of its own: build/tests/packs/<name>/<name>.so.
+file(GLOB packs CONFIGURE_DEPENDS packs/*.cpp packs/*.c)
+foreach(source ${packs})
+  cmake_path(GET source STEM name)
+  tenon_add_pack(test_pack_${name} NAME ${name} SOURCES ${source})
+  set_target_properties(test_pack_${name} PROPERTIES OUTPUT_NAME ${name}
+                        LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/packs/${name})
+endforeach()
