@@ -32,7 +32,8 @@ struct BackwardScratch {
         input_weights(p, layer.directions, layer.cell.gates() * layer.hidden * x_grad_width),
         recurrent_weights(p, layer.directions,
                           layer.cell.gates() * layer.hidden * GateMatrices<T>::padded(layer.hidden)),
-        panels(p, split.threads(), packed_size(chunk_rows, std::max(layer.inputs, layer.hidden))) {}
+        packed_inputs(p, split.threads(), packed_size(chunk_rows, layer.inputs)),
+        packed_states(p, split.threads(), packed_size(chunk_rows, layer.hidden)) {}
 
   int64_t chunk_rows;
   int64_t segment_rows;
@@ -44,7 +45,8 @@ struct BackwardScratch {
   Areas<T> state_grads;
   Areas<T> input_weights;
   Areas<T> recurrent_weights;
-  Areas<T> panels;
+  Areas<T> packed_inputs;
+  Areas<T> packed_states;
 };
 
 /// One thread's part of one direction.
@@ -65,7 +67,8 @@ class BackwardSweep : Sweep<T> {
         state_grads_{scratch.state_grads(call, direction), layer.state_stride},
         input_weights_{scratch.input_weights(call, direction), layer.hidden, layer.inputs},
         recurrent_weights_{scratch.recurrent_weights(call, direction), layer.hidden, layer.hidden},
-        panels_(scratch.panels(call, share.team.index)) {
+        packed_inputs_(scratch.packed_inputs(call, share.team.index)),
+        packed_states_(scratch.packed_states(call, share.team.index)) {
     gates = {this->taped_gates(tape_), layer.steps + 1};
     states = {this->taped_states(tape_), layer.steps + 1};
     if (layer.recompute != Recompute::none) {
@@ -174,14 +177,15 @@ class BackwardSweep : Sweep<T> {
         if (recurrence.phase != phase) continue;
         const Rows<T> source =
             own(recurrence.reads_spare ? grads.from(0, Cell::spare_slot * layer.slot) : state_grads_);
-        multiply_serial(Product<T>{.m = current.rows,
-                                   .n = current.units,
-                                   .k = layer.hidden,
-                                   .a = {grads[share.rows.begin] + recurrence.slot * layer.slot, grads.stride},
-                                   .b = recurrent_weights_(gate, share.units.begin),
-                                   .c = source.data,
-                                   .c_stride = source.stride,
-                                   .accumulate = !recurrence.reads_spare});
+        this->multiply(Product<T>{.m = current.rows,
+                                  .n = current.units,
+                                  .k = layer.hidden,
+                                  .a = {grads[share.rows.begin] + recurrence.slot * layer.slot, grads.stride},
+                                  .b = recurrent_weights_(gate, share.units.begin),
+                                  .c = source.data,
+                                  .c_stride = source.stride,
+                                  .accumulate = !recurrence.reads_spare},
+                       step);
       }
     }
   }
@@ -194,16 +198,16 @@ class BackwardSweep : Sweep<T> {
     return {grads.data + slot * layer.slot + summed_units_.begin, grads.stride};
   }
 
-  /// Adds to a gate's rows of W's or R's gradient, given the rows that they multiplied in `panels_`.
-  void add_outer_products(Span steps, int slot, int index, int gate, int64_t width) const {
-    multiply_serial(Product<T>{.m = summed_units_.size(),
-                               .n = width,
-                               .k = row_count(steps),
-                               .a = summed_grads(steps.begin, slot).transposed(),
-                               .b = Matrix<T>::from_packed(panels_),
-                               .c = weight_rows(index, cell_.gates(), gate, width),
-                               .c_stride = width,
-                               .accumulate = true});
+  /// Adds to a gate's rows of W's or R's gradient, given the packed rows that they multiplied.
+  void add_to_weight(int index, int gate, Span steps, int slot, const T* multiplied, int64_t width) const {
+    add_outer_products(Product<T>{.m = summed_units_.size(),
+                                  .n = width,
+                                  .k = row_count(steps),
+                                  .a = summed_grads(steps.begin, slot).transposed(),
+                                  .b = Matrix<T>::from_packed(multiplied),
+                                  .c = weight_rows(index, cell_.gates(), gate, width),
+                                  .c_stride = width,
+                                  .accumulate = true});
   }
 
   void add_column_sums(Span steps, int slot, T* sums) const {
@@ -217,32 +221,39 @@ class BackwardSweep : Sweep<T> {
                                .accumulate = true});
   }
 
+  void add_to_r(int gate, Span chunk) const {
+    const Span steps{this->starts_from_zero(chunk.begin) ? 1 : chunk.begin, chunk.end};
+    if (steps.size() == 0) return;
+    const Cell::Recurrence recurrence = cell_.recurrence(gate);
+    if (gate == 0 || recurrence.reads_spare) {
+      const Rows<T> source = gate == 0 ? states.at(schedule, steps.begin)
+                                       : gates.at(schedule, steps.begin).from(0, Cell::spare_slot * layer.slot);
+      pack_matrix({source.data, source.stride}, row_count(steps), layer.hidden, packed_states_);
+    }
+    add_to_weight(r_grad, gate, steps, recurrence.slot, packed_states_, layer.hidden);
+  }
+
+  void add_to_biases(int gate, Span chunk) const {
+    T* input_bias = weight_rows(b_grad, 2 * cell_.gates(), gate, 1);
+    T* recurrent_bias = weight_rows(b_grad, 2 * cell_.gates(), cell_.gates() + gate, 1);
+    add_column_sums(chunk, gate, input_bias);
+    if (const int slot = cell_.recurrence(gate).slot; slot != gate) {
+      add_column_sums(chunk, slot, recurrent_bias);
+    } else {
+      std::copy_n(input_bias, summed_units_.size(), recurrent_bias);
+    }
+  }
+
   void add_weight_gradients(Span chunk) const {
-    const int gate_count = cell_.gates();
     if (output(w_grad) != nullptr) {
       const int64_t count = this->gather_inputs(chunk, {0, layer.batch});
-      pack_matrix({inputs.data, inputs.stride}, count, layer.inputs, panels_);
-      for (int gate = 0; gate < gate_count; ++gate) add_outer_products(chunk, gate, w_grad, gate, layer.inputs);
+      pack_matrix({inputs.data, inputs.stride}, count, layer.inputs, packed_inputs_);
     }
-    const Span steps{this->starts_from_zero(chunk.begin) ? 1 : chunk.begin, chunk.end};
-    for (int gate = 0; gate < gate_count && output(r_grad) != nullptr && steps.size() > 0; ++gate) {
-      const Cell::Recurrence recurrence = cell_.recurrence(gate);
-      if (gate == 0 || recurrence.reads_spare) {
-        const Rows<T> source = gate == 0 ? states.at(schedule, steps.begin)
-                                         : gates.at(schedule, steps.begin).from(0, Cell::spare_slot * layer.slot);
-        pack_matrix({source.data, source.stride}, row_count(steps), layer.hidden, panels_);
-      }
-      add_outer_products(steps, recurrence.slot, r_grad, gate, layer.hidden);
-    }
-    for (int gate = 0; gate < gate_count && output(b_grad) != nullptr; ++gate) {
-      T* input_bias = weight_rows(b_grad, 2 * gate_count, gate, 1);
-      T* recurrent_bias = weight_rows(b_grad, 2 * gate_count, gate_count + gate, 1);
-      add_column_sums(chunk, gate, input_bias);
-      if (const int slot = cell_.recurrence(gate).slot; slot != gate) {
-        add_column_sums(chunk, slot, recurrent_bias);
-      } else {
-        std::copy_n(input_bias, summed_units_.size(), recurrent_bias);
-      }
+    // Gate by gate, so that each slot of gradients comes into the cache once.
+    for (int gate = 0; gate < cell_.gates(); ++gate) {
+      if (output(r_grad) != nullptr) add_to_r(gate, chunk);
+      if (output(w_grad) != nullptr) add_to_weight(w_grad, gate, chunk, gate, packed_inputs_, layer.inputs);
+      if (output(b_grad) != nullptr) add_to_biases(gate, chunk);
     }
     for (int gate = 0; gate < 3 && output(p_grad) != nullptr; ++gate) {
       add_column_sums(chunk, Cell::peephole_slot + gate, weight_rows(p_grad, 3, gate, 1));
@@ -279,7 +290,8 @@ class BackwardSweep : Sweep<T> {
   Rows<T> state_grads_;
   GateMatrices<T> input_weights_;
   GateMatrices<T> recurrent_weights_;
-  T* panels_;
+  T* packed_inputs_;
+  T* packed_states_;
 };
 
 template <class T>

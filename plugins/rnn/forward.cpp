@@ -122,14 +122,15 @@ void Sweep<T>::project(Span steps) const {
     const int64_t count = gather_inputs({step, step + at_once}, share.rows);
     const Rows<T> started = own(gates.at(schedule, step));
     for (int gate = 0; gate < layer.cell.gates(); ++gate) {
-      multiply_serial(Product<T>{.m = count,
-                                 .n = share.units.size(),
-                                 .k = layer.inputs,
-                                 .a = {inputs.data, inputs.stride},
-                                 .b = weights.input(gate, share.units.begin),
-                                 .c = started.data + gate * layer.slot,
-                                 .c_stride = started.stride,
-                                 .bias = weights.biases[gate] + share.units.begin});
+      multiply(Product<T>{.m = count,
+                          .n = share.units.size(),
+                          .k = layer.inputs,
+                          .a = {inputs.data, inputs.stride},
+                          .b = weights.input(gate, share.units.begin),
+                          .c = started.data + gate * layer.slot,
+                          .c_stride = started.stride,
+                          .bias = weights.biases[gate] + share.units.begin},
+               step);
     }
   }
 }
@@ -150,15 +151,16 @@ void Sweep<T>::advance(int64_t step) const {
       const bool adds = recurrence.slot == gate;
       if (recurrence.phase != phase || (adds && starts_from_zero(step))) continue;
       const Rows<T> source = recurrence.reads_spare ? spare : h;
-      multiply_serial(Product<T>{.m = current.rows,
-                                 .n = current.units,
-                                 .k = layer.hidden,
-                                 .a = {source.data, source.stride},
-                                 .b = weights.recurrent(gate, share.units.begin),
-                                 .c = current.gates.data + recurrence.slot * layer.slot,
-                                 .c_stride = current.gates.stride,
-                                 .accumulate = adds,
-                                 .bias = adds ? nullptr : weights.biases[recurrence.slot] + share.units.begin});
+      multiply(Product<T>{.m = current.rows,
+                          .n = current.units,
+                          .k = layer.hidden,
+                          .a = {source.data, source.stride},
+                          .b = weights.recurrent(gate, share.units.begin),
+                          .c = current.gates.data + recurrence.slot * layer.slot,
+                          .c_stride = current.gates.stride,
+                          .accumulate = adds,
+                          .bias = adds ? nullptr : weights.biases[recurrence.slot] + share.units.begin},
+               step);
     }
     step_forward(current, own(states.at(schedule, step + 1)), false);
   }

@@ -9,8 +9,11 @@ namespace tenon {
 namespace {
 
 // Costs, in the time of one multiplication.
-constexpr double weight_fetch_cost = 5;  // of bringing a weight in from the L2 cache, once a step
-constexpr double exchange_cost = 20;     // of reading a unit's state from another core
+constexpr double least_weight_cost = 4;  // of a weight in a step, however few rows use it
+constexpr double cached_fetch_cost = 1;  // of a weight in a step, beside its multiplications
+constexpr double memory_fetch_cost = 8;  // the same, for more weights than these:
+constexpr int64_t cached_weights = 1 << 22;
+constexpr double exchange_cost = 150;  // of reading a unit's state from another core, which may be on another die
 constexpr double barrier_cost = 15e3;
 constexpr double thread_cost = 60e3;  // of a further thread in the parallel region
 
@@ -18,9 +21,11 @@ double cost(const Layer& layer, const Split& split, bool may_be_ragged) {
   const int64_t granules = ceil_div(ceil_div(layer.slot, unit_granule()), split.units);
   const auto units = static_cast<double>(std::min(granules * unit_granule(), layer.slot));
   double rows = ceil_div(layer.batch, split.rows);
-  // The thread with the longest sequences does about twice the work of the average one.
+  // The thread with the longest sequences does more than its part.
   if (may_be_ragged && split.rows > 1) rows *= 1.5;
-  double step = units * layer.cell.gates() * (layer.inputs + layer.hidden) * (rows + weight_fetch_cost);
+  const int64_t unit_weights = layer.cell.gates() * (layer.inputs + layer.hidden);
+  const double fetch_cost = unit_weights * layer.hidden > cached_weights ? memory_fetch_cost : cached_fetch_cost;
+  double step = units * unit_weights * std::max(rows + fetch_cost, least_weight_cost);
   if (split.units > 1) step += barrier_cost + exchange_cost * rows * (layer.slot - units);
   return step * layer.steps * layer.directions / split.directions + thread_cost * (split.threads() - 1);
 }

@@ -2,6 +2,7 @@
 // training.
 #pragma once
 
+#include "plugins/rnn/products.hpp"
 #include "plugins/rnn/weights.hpp"
 
 namespace tenon {
@@ -59,6 +60,12 @@ struct Sweep {
   void advance(int64_t step) const;
   /// Computes the next state from gates that are complete.
   void replay(int64_t step) const;
+
+  /// Rows of a step times packed weights.
+  void multiply(const Product<T>& product, int64_t step) const {
+    if (layer.batch == 1 && product.m == 1) return multiply_row(product, step % 2 == 1);
+    multiply_serial(product);
+  }
 
   /// Whether h is known to be 0 before this step.
   bool starts_from_zero(int64_t step) const { return step == 0 && !call.input(initial_h_input); }

@@ -1,0 +1,104 @@
+#include "plugins/rnn/products.hpp"
+
+#include "tenon/sdk/shape.hpp"
+
+#define HWY_TARGET_INCLUDE "plugins/rnn/products.cpp"
+#include "plugins/common/product-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace tenon::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t line_floats = 16;
+
+template <int Rows>
+HWY_NOINLINE void add_tile(const Product<float>& p, int64_t row, int64_t column) {
+  Tile<Rows> tile;
+  tile.add_product({p.a.data + row, 1, p.a.column_stride}, p.b.data + column * p.k, panel_width, p.k);
+  const int64_t stride = p.c_stride;
+  const int64_t width = p.n - column;
+  float* c = p.c + row * stride + column;
+  tile.for_each([&](int r, int v, Vec& sum) HWY_ATTR {
+    float* at = c + r * stride + v * lanes;
+    const Tail tail{width - v * lanes};
+    if (tail.count >= lanes) {
+      store(load(at) + sum, at);
+    } else if (tail.count > 0) {
+      tail.store(tail.load(at) + sum, at);
+    }
+  });
+}
+
+/// Tiles of 4 rows use up what a power of two leaves over.
+int64_t tile_height(int64_t rows_left) {
+  if (rows_left >= tile_rows && rows_left != 8) return tile_rows;
+  return rows_left >= 4 ? 4 : 1;
+}
+
+void outer_products(const Product<float>& p) {
+  // Another core may have written a. Each tile fetches its share of the cache lines that the next ones will read.
+  const int64_t fetches = ceil_div(p.k * tile_rows, ceil_div(p.n, panel_width) * line_floats);
+  int64_t fetched_row = line_floats;
+  int64_t fetched_term = 0;
+  for (int64_t row = 0, height = 0; row < p.m; row += height) {
+    height = tile_height(p.m - row);
+    const auto add = height == tile_rows ? add_tile<tile_rows> : height == 4 ? add_tile<4> : add_tile<1>;
+    for (int64_t column = 0; column < p.n; column += panel_width) {
+      for (int64_t i = 0; i < fetches && fetched_row < p.m; ++i) {
+        __builtin_prefetch(p.a.at(fetched_row, fetched_term), 0, 2);
+        if (++fetched_term < p.k) continue;
+        fetched_term = 0;
+        fetched_row += line_floats;
+      }
+      add(p, row, column);
+    }
+  }
+}
+
+/// Computes the whole blocks of that many vectors from column `first` on, and returns where they end.
+template <int Vectors>
+int64_t multiply_blocks(const Product<float>& p, int64_t first, bool backwards) {
+  constexpr int64_t width = Vectors * lanes;
+  const int64_t blocks = (p.n - first) / width;
+  const float* addend = p.accumulate ? p.c : p.bias;
+  for (int64_t block = 0; block < blocks; ++block) {
+    const int64_t column = first + (backwards ? blocks - 1 - block : block) * width;
+    Tile<1, Vectors> tile;
+    tile.add_product(p.a, p.b.data + column * p.k, panel_width, p.k, p.k * panel_width);
+    tile.for_each([&](int, int v, Vec& sum) HWY_ATTR {
+      store(addend != nullptr ? sum + load(addend + column + v * lanes) : sum, p.c + column + v * lanes);
+    });
+  }
+  return first + blocks * width;
+}
+
+void row_product(const Product<float>& p, bool backwards) {
+  constexpr int busy_sums = 8;  // keep the multipliers busy
+  const int64_t done = multiply_blocks<tile_vectors>(p, multiply_blocks<busy_sums>(p, 0, backwards), backwards);
+  if (done == p.n) return;
+  Product<float> rest = p;
+  rest.n -= done;
+  rest.b.data += done * p.k;
+  rest.c += done;
+  if (p.bias != nullptr) rest.bias += done;
+  multiply_serial(rest);
+}
+
+}  // namespace
+}  // namespace tenon::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tenon {
+
+void add_outer_products(const Product<float>& product) {
+  if (product.n > 0) TENON_DISPATCH(outer_products)(product);
+}
+
+void multiply_row(const Product<float>& product, bool backwards) {
+  static const auto kernel = TENON_DISPATCH(row_product);
+  kernel(product, backwards);
+}
+
+}  // namespace tenon
+#endif

@@ -1,0 +1,17 @@
+// Two shapes of product that recurrent layers spend their time in, and for which the general one is not the fastest.
+#pragma once
+
+#include "plugins/common/product.hpp"
+
+namespace tenon {
+
+/// c += a b for a packed b and an a whose columns are contiguous, which it reads in place: a weight's gradient.
+void add_outer_products(const Product<float>& product);
+inline void add_outer_products(const Product<double>& product) { multiply_serial(product); }
+
+/// One row of a times a packed b, with a bias or `accumulate` at most. Its time goes into fetching b; `backwards`
+/// starts with the last panels, which the product before left in the cache.
+void multiply_row(const Product<float>& product, bool backwards);
+inline void multiply_row(const Product<double>& product, bool /*backwards*/) { multiply_serial(product); }
+
+}  // namespace tenon
