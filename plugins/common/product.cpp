@@ -69,8 +69,7 @@ void multiply_plainly(const Product<T>& p, Range rows, Range columns) {
   const T* addend = p.accumulate ? p.c : p.residual;
   for (int64_t first = columns.begin; first < columns.end; first += width) {
     const int64_t count = std::min(width, columns.end - first);
-    const Matrix<T> panel = p.b.packed ? Matrix<T>{p.b.data + first * p.k, width}
-                                       : Matrix<T>{p.b.at(0, first), p.b.row_stride, p.b.column_stride};
+    const Matrix<T> panel = p.b.packed ? Matrix<T>{p.b.data + first * p.k, width} : p.b.from(0, first);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       T sums[widest_panel] = {};
       for (int64_t i = 0; i < p.k; ++i) {
@@ -106,7 +105,7 @@ void pack_panels(const Matrix<T>& b, int64_t k, int64_t n, T* packed, F pack_pan
     for (int64_t column = begin * width; column < end * width; column += width) {
       T* panel = packed + column * k;
       if (n - column < width) std::fill_n(panel, k * width, T{});
-      pack_panel({b.at(0, column), b.row_stride, b.column_stride}, k, std::min(width, n - column), panel);
+      pack_panel(b.from(0, column), k, std::min(width, n - column), panel);
     }
   };
   if (k * n < 2 * min_thread_packing) return pack_range(0, ceil_div(n, width));

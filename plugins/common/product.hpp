@@ -13,6 +13,8 @@ struct Matrix {
   static Matrix from_packed(const T* data) { return {data, 0, 0, true}; }
 
   Matrix transposed() const { return {data, column_stride, row_stride}; }
+  /// The part that starts at element (i, j).
+  Matrix from(int64_t i, int64_t j) const { return {at(i, j), row_stride, column_stride}; }
   const T* at(int64_t i, int64_t j) const { return data + i * row_stride + j * column_stride; }
 
   const T* data = nullptr;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <memory>
 #include <utility>
 
@@ -24,10 +25,16 @@ constexpr int wide_vectors = tile_vectors == 4 ? 8 : 6;
 /// With up to this many rows or columns, dot products beat transposing b into panels.
 constexpr int64_t max_dot_side = 4;
 constexpr int64_t line_floats = 16;
+/// The columns of b that are packed together, so that its rows are read several cache lines at a time.
+constexpr int64_t strip_width = 64;
+/// Rows that are a multiple of this far apart compete for a few sets of the cache.
+constexpr int64_t conflicting_stride = 1024;
+/// The hardware's prefetcher follows about this many rows of b that are read in place.
+constexpr int64_t streamed_depth = 16;
 
 struct alignas(64) Workspace {
   float a[block_floats];
-  float b[max_depth * panel_width];
+  float b[max_depth * strip_width];
 };
 
 /// Made when a thread first packs an operand.
@@ -49,12 +56,25 @@ struct TileTask {
   float* c;
   int64_t c_stride;
   bool relu;
+  const float* upcoming;  // rows of the next panel, which are fetched meanwhile: at most one for every two terms
+  int64_t upcoming_rows;
 };
 
 template <int Rows, int Vectors>
 void run_tile(const TileTask& task) {
   Tile<Rows, Vectors> tile;
-  tile.add_product(task.a, task.b, task.b_stride, task.depth, task.panel_stride);
+  Matrix<float> a = task.a;
+  const float* b = task.b;
+  if constexpr (Rows > 2 && Vectors == tile_vectors) {
+    for (int64_t i = 0; i < task.upcoming_rows; ++i, a.data += 2 * a.column_stride, b += 2 * panel_width) {
+      for (int64_t j = 0; j < panel_width; j += line_floats)
+        __builtin_prefetch(task.upcoming + i * panel_width + j, 0, 2);
+      tile.add_product(a, b, panel_width, 2);
+    }
+    tile.add_product(a, b, task.b_stride, task.depth - 2 * task.upcoming_rows);
+  } else {
+    tile.add_product(a, b, task.b_stride, task.depth, task.panel_stride);
+  }
   const int64_t stride = task.c_stride;
   if (task.alpha != 1) tile.for_each([&](int, int, Vec& sum) HWY_ATTR { sum *= splat(task.alpha); });
   if (task.bias != nullptr) tile.for_each([&](int, int v, Vec& sum) HWY_ATTR { sum += load(task.bias + v * lanes); });
@@ -100,41 +120,58 @@ int64_t tile_height(int64_t rows_left) {
 }
 
 /// Copies a block of a whose rows are not contiguous. Each tile becomes a column-major matrix of its own.
-void pack_tiles(const Matrix<float>& a, int64_t rows, int64_t depth, float* packed) {
-  constexpr int64_t columns_at_once = 8;  // their cache lines stay in L1, whatever the stride
+void pack_tiles(const Matrix<float> a, int64_t rows, int64_t depth, float* packed) {
+  constexpr int columns_at_once = 8;  // their cache lines stay in L1, whatever the stride
   for (int64_t first = 0; first < depth; first += columns_at_once) {
-    const int64_t last = std::min(first + columns_at_once, depth);
+    const int64_t count = std::min<int64_t>(columns_at_once, depth - first);
     for (int64_t row = 0, height = 0; row < rows; row += height) {
       height = tile_height(rows - row);
-      float* tile = packed + row * depth;
-      for (int64_t i = first; i < last; ++i) {
-        if (height == tile_rows && a.row_stride == 1) {
-          __builtin_memcpy(tile + i * tile_rows, a.at(row, i), tile_rows * sizeof(float));
-        } else {
-          for (int64_t r = 0; r < height; ++r) tile[i * height + r] = *a.at(row + r, i);
-        }
+      const float* from = a.at(row, first);
+      float* to = packed + row * depth + first * height;
+      if (height == tile_rows && a.row_stride == 1 && count == columns_at_once) {
+        unrolled<columns_at_once>(
+            [&](int i) { std::memcpy(to + i * tile_rows, from + i * a.column_stride, tile_rows * sizeof(float)); });
+        continue;
+      }
+      for (int64_t r = 0; r < height; ++r) {
+        for (int64_t i = 0; i < count; ++i) to[i * height + r] = from[r * a.row_stride + i * a.column_stride];
       }
     }
   }
 }
 
+/// Copies up to strip_width columns of b into consecutive panels.
+void pack_strip(const Matrix<float> b, int64_t depth, int64_t columns, float* panels) {
+  if (columns == strip_width && b.column_stride == 1) {
+    for (int64_t i = 0; i < depth; ++i) {
+      unrolled<strip_width / lanes>([&](int v) HWY_ATTR {
+        store(load(b.at(i, 0) + v * lanes),
+              panels + (v / tile_vectors * depth + i) * panel_width + v % tile_vectors * lanes);
+      });
+    }
+    return;
+  }
+  for (int64_t j = 0; j < columns; j += panel_width) {
+    pack_panel(b.from(0, j), depth, std::min(panel_width, columns - j), panels + j * depth);
+  }
+}
+
 /// Runs the tiles of a block of rows against one panel. `task` describes the first.
-void run_panel(TileTask task, int64_t rows, int64_t columns, bool a_is_tiled, Activation late,
-               const float* next_panel) {
-  // The next panel is fetched a little with each tile. Few tiles would wait for it, and leave it to the hardware.
-  const int64_t tiles = ceil_div(rows, tile_rows);
-  const int64_t lines =
-      next_panel != nullptr && tiles > 3 ? ceil_div(task.depth * panel_width / line_floats, tiles) : 0;
+void run_panel(TileTask task, int64_t rows, int64_t columns, bool a_is_tiled, Activation late) {
+  int64_t to_fetch = task.upcoming != nullptr ? task.depth : 0;
+  const int64_t share = to_fetch > 0 ? std::min(ceil_div(to_fetch, ceil_div(rows, tile_rows)), task.depth / 2) : 0;
   for (int64_t row = 0, height = 0; row < rows; row += height) {
     height = tile_height(rows - row);
     if (a_is_tiled) task.a = {task.a.data, 1, height};
-    for (int64_t i = 0; i < lines; ++i, next_panel += line_floats) __builtin_prefetch(next_panel, 0, 2);
+    task.upcoming_rows = std::min(share, to_fetch);
     if (columns % lanes == 0) {
       tile_kernel(height, columns / lanes)(task);
     } else {
       run_edge_tile(task, height, columns);
     }
     if (late != Activation::none) activate(late, task.c, height, columns, task.c_stride);
+    to_fetch -= task.upcoming_rows;
+    task.upcoming += task.upcoming_rows * panel_width;
     task.a.data += height * (a_is_tiled ? task.depth : task.a.row_stride);
     task.c += height * task.c_stride;
     if (task.addend != nullptr) task.addend += height * task.c_stride;
@@ -148,43 +185,48 @@ void multiply_block(const Product<float>& p, Range rows, Range columns, Range de
   const Activation late = activation == Activation::relu ? Activation::none : activation;
   const float* addend = first && !p.accumulate ? p.residual : p.c;
 
-  TileTask task{};
-  task.a = {p.a.at(rows.begin, depth.begin), p.a.row_stride, p.a.column_stride};
-  task.depth = depth.size();
-  task.alpha = p.alpha;
-  task.c_stride = p.c_stride;
-  task.relu = activation == Activation::relu;
+  TileTask task{.a = p.a.from(rows.begin, depth.begin),
+                .depth = depth.size(),
+                .alpha = p.alpha,
+                .c_stride = p.c_stride,
+                .relu = activation == Activation::relu};
   const bool tile_a = p.a.column_stride > line_floats && columns.size() > panel_width;
   if (tile_a) {
     pack_tiles(task.a, rows.size(), task.depth, workspace().a);
     task.a.data = workspace().a;
+  } else if (p.a.column_stride == 1 && p.a.row_stride % conflicting_stride == 0 && rows.size() > 8 * tile_rows &&
+             columns.size() > strip_width) {
+    for (int64_t r = 0; r < rows.size(); ++r) std::copy_n(task.a.at(r, 0), task.depth, workspace().a + r * task.depth);
+    task.a = {workspace().a, task.depth};
   }
-  // Packing pays when several tiles read a panel whose rows are far apart.
-  const bool b_in_place = p.b.column_stride == 1 && (rows.size() <= 2 * tile_rows || p.b.row_stride <= 4 * line_floats);
+  // Packing b pays when several tiles read a panel whose rows are far apart.
+  const bool b_in_place = p.b.column_stride == 1 && (rows.size() <= 2 * tile_rows || p.b.row_stride <= strip_width);
   const bool wide = rows.size() <= 2 && (p.b.packed || b_in_place);
 
   for (int64_t column = columns.begin, width = 0; column < columns.end; column += width) {
-    width = std::min(panel_width, columns.end - column);
-    if (wide && columns.end - column >= wide_vectors * lanes) width = wide_vectors * lanes;
-    const float* next_panel = nullptr;
+    const int64_t remaining = columns.end - column;
+    width = wide && remaining >= wide_vectors * lanes ? wide_vectors * lanes : std::min(panel_width, remaining);
     task.b_stride = panel_width;
     if (p.b.packed) {
       task.b = p.b.data + column * p.k + depth.begin * panel_width;
       task.panel_stride = p.k * panel_width;
-      if (column + width < columns.end) next_panel = task.b + task.panel_stride;
+      task.upcoming = width < remaining && rows.size() > 2 ? task.b + task.panel_stride : nullptr;
     } else if (b_in_place && width % lanes == 0) {
       task.b = p.b.at(depth.begin, column);
       task.b_stride = p.b.row_stride;
       task.panel_stride = panel_width;
     } else {
-      task.b = workspace().b;
-      pack_panel({p.b.at(depth.begin, column), p.b.row_stride, p.b.column_stride}, task.depth, width, workspace().b);
+      // A transposed b is read along its columns, and gains nothing from strips.
+      const int64_t strip = b_in_place || p.b.column_stride != 1 ? panel_width : strip_width;
+      const int64_t offset = (column - columns.begin) % strip;
+      if (offset == 0) pack_strip(p.b.from(depth.begin, column), task.depth, std::min(strip, remaining), workspace().b);
+      task.b = workspace().b + offset * task.depth;
     }
     const int64_t corner = rows.begin * p.c_stride + column;
     task.c = p.c + corner;
     task.addend = addend != nullptr ? addend + corner : nullptr;
     task.bias = first && p.bias != nullptr ? p.bias + column : nullptr;
-    run_panel(task, rows.size(), width, tile_a, late, next_panel);
+    run_panel(task, rows.size(), width, tile_a, late);
   }
 }
 
@@ -222,8 +264,10 @@ void multiply_part(const Product<float>& p, Range rows, Range columns) {
   if (p.a.column_stride == 1 && p.b.row_stride == 1 && std::min(p.m, p.n) <= max_dot_side && p.k >= 2 * lanes) {
     return multiply_by_dots(p, rows, columns);
   }
-  if (p.k <= max_depth && rows.size() * p.k <= block_floats) return multiply_block(p, rows, columns, {0, p.k});
-  const int64_t depth = std::min(max_depth, round_up(ceil_div(p.k, ceil_div(p.k, max_depth)), line_floats));
+  const bool streams_b = p.m <= 2 && p.b.column_stride == 1 && p.b.row_stride > 4 * strip_width;
+  const int64_t limit = streams_b ? streamed_depth : max_depth;
+  if (p.k <= limit && rows.size() * p.k <= block_floats) return multiply_block(p, rows, columns, {0, p.k});
+  const int64_t depth = round_up(ceil_div(p.k, ceil_div(p.k, limit)), line_floats);
   const int64_t max_height = block_floats / depth / tile_rows * tile_rows;
   const int64_t height = round_up(ceil_div(rows.size(), ceil_div(rows.size(), max_height)), tile_rows);
   for (int64_t row = rows.begin; row < rows.end; row += height) {
