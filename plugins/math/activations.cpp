@@ -93,7 +93,7 @@ void define_smooth_activations(const Pack& pack) {
           [](Gradient& g) { g.set(0, g.output_grad(0) * emit("ai.tenon.GeluSlope", {g.input(0)}, g.attributes())); });
 
   unary(pack, "ai.tenon.GeluSlope", 1, x_to_y, floats,
-        with_parameters(read_approximation, typed_loop(DType::float32, fast.gelu_slope, cost::polynomial)))
+        with_parameters(read_approximation, float32_loop(fast.gelu_slope)))
       .doc("The derivative of Gelu.")
       .choice("approximate", {"none", "tanh"})
       .expansion(expand_gelu_slope);

@@ -28,6 +28,12 @@ Dims product_dims(const Dims& a, const Dims& b) {
   return dims;
 }
 
+Shape known_sizes(const Dims& dims) {
+  Shape shape;
+  for (const Dim size : dims) shape.push_back(size.raw());
+  return shape;
+}
+
 ProductBatch::ProductBatch(const Shape& a, const Shape& b, bool stack_rows)
     : m(a.size() > 1 ? a[-2] : 1), n(b.size() > 1 ? b[-1] : 1), k(a[-1]) {
   const Shape a_batch = batch_axes(a);
@@ -38,10 +44,8 @@ ProductBatch::ProductBatch(const Shape& a, const Shape& b, bool stack_rows)
     pairs.push_back({0, 0});
     return;
   }
-  Shape shape;
-  for (const Dim size : broadcast(Dims(a_batch.begin(), a_batch.end()), Dims(b_batch.begin(), b_batch.end()))) {
-    shape.push_back(size.raw());
-  }
+  const Shape shape =
+      known_sizes(broadcast(Dims(a_batch.begin(), a_batch.end()), Dims(b_batch.begin(), b_batch.end())));
   const Walk<2> walk(shape, {broadcast_strides(a_batch, shape), broadcast_strides(b_batch, shape)});
   pairs.reserve(walk.count());
   walk.runs(0, walk.count(), [&](const Walk<2>::Offsets& at, int64_t length) {

@@ -11,6 +11,9 @@ namespace tenon {
 /// The dims of the product. A vector is a row on the left and a column on the right, and that axis is then dropped.
 Dims product_dims(const Dims& a, const Dims& b);
 
+/// For dims that are all known, as they are in a kernel.
+Shape known_sizes(const Dims& dims);
+
 /// The product as a series of products of single matrices, whose results follow one another.
 struct ProductBatch {
   /// Where the two matrices of one product start, counted in matrices.

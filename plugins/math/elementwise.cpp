@@ -50,8 +50,6 @@ const TypedLoop& Loops::find(DType dtype) const {
   fail("the element type ", dtype, " is not supported here");
 }
 
-Loops typed_loop(TypeSet types, Loop run, int cost) { return {{{types, run, cost}}}; }
-
 Loops operator+(Loops some, const Loops& more) {
   some.by_type.insert(some.by_type.end(), more.by_type.begin(), more.by_type.end());
   return some;
@@ -73,7 +71,7 @@ Op elementwise(const Pack& pack, const char* name, int since, const Loops& loops
   return op.shape(broadcast_inputs).kernel(types, [&kept](Prepare& p) { return prepare_one_step(p, kept); });
 }
 
-const Loops* find_loops(const std::string& name) {
+const Loops* find_elementwise(const std::string& name) {
   const auto found = defined_loops().find(name);
   return found != defined_loops().end() ? &found->second : nullptr;
 }

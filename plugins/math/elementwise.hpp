@@ -21,6 +21,8 @@ inline constexpr int library_call = 32;
 struct TypedLoop {
   TypeSet types;  // of the op's last input
   Loop run = nullptr;
+  int arity = 1;
+  bool gives_bool = false;
   int cost = cost::arithmetic;
 };
 
@@ -34,7 +36,6 @@ struct Loops {
   }
 };
 
-Loops typed_loop(TypeSet types, Loop run, int cost = cost::arithmetic);
 Loops operator+(Loops some, const Loops& more);
 /// Gives the loops a way to read the op's attributes.
 Loops with_parameters(Parameters (*parameters)(const AttributeReader&), Loops loops);
@@ -43,56 +44,67 @@ Loops with_parameters(Parameters (*parameters)(const AttributeReader&), Loops lo
 template <class T>
 using Stored = std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>;
 
-/// output[i] = F{}(inputs[0][i], ...), with the Parameters as a last argument if F takes them.
+/// F{}(x...), with the Parameters as a last argument if F takes them.
+template <class F, class... Inputs>
+auto evaluate(Parameters parameters, Inputs... x) {
+  if constexpr (std::is_invocable_v<F, Inputs...>) {
+    return F{}(x...);
+  } else {
+    return F{}(x..., parameters);
+  }
+}
+
+template <class F, class... Inputs>
+using Result = decltype(evaluate<F>({}, Stored<Inputs>{}...));
+
 template <class F, class... Inputs>
 void map_elements(const void* const* inputs, void* output, int64_t count, Parameters parameters) {
-  const auto f = [parameters](Stored<Inputs>... x) {
-    if constexpr (std::is_invocable_v<F, Stored<Inputs>...>) {
-      return F{}(x...);
-    } else {
-      return F{}(x..., parameters);
-    }
-  };
-  auto* y = static_cast<Stored<decltype(f(Inputs{}...))>*>(output);
+  auto* y = static_cast<Stored<Result<F, Inputs...>>*>(output);
   [=]<size_t... K>(std::index_sequence<K...>) {
     const void* const x[] = {inputs[K]...};
 #pragma GCC ivdep
-    for (int64_t i = 0; i < count; ++i) y[i] = f(static_cast<const Stored<Inputs>*>(x[K])[i]...);
+    for (int64_t i = 0; i < count; ++i) y[i] = evaluate<F>(parameters, static_cast<const Stored<Inputs>*>(x[K])[i]...);
   }
   (std::index_sequence_for<Inputs...>());
 }
 
-template <int Arity, class T, class F>
-Loop loop_of(F /*formula*/) {
-  if constexpr (Arity == 1) return vectorized<T, map_elements<F, T>>();
-  if constexpr (Arity == 2) return vectorized<T, map_elements<F, T, T>>();
-  if constexpr (Arity == 3) return vectorized<T, map_elements<F, T, T, T>>();
+/// The loop of a formula whose first operands are Inputs and whose others are T. It serves `types`.
+template <int Arity, class T, class... Inputs, class F>
+TypedLoop loop_of(F formula, TypeSet types, int cost = cost::arithmetic) {
+  if constexpr (sizeof...(Inputs) < Arity) {
+    return loop_of<Arity, T, Inputs..., T>(formula, types, cost);
+  } else {
+    return {types, vectorized<T, map_elements<F, Inputs...>>(), Arity, std::is_same_v<Result<F, Inputs...>, bool>,
+            cost};
+  }
 }
 
 /// The loops of a formula with Arity operands, all of one of Ts.
 template <int Arity, class... Ts, class F>
 Loops loops(F formula, int cost = cost::arithmetic) {
-  return {{TypedLoop{dtype_of<Ts>, loop_of<Arity, Ts>(formula), cost}...}};
+  return {{loop_of<Arity, Ts>(formula, dtype_of<Ts>, cost)...}};
 }
 
 /// For a formula in which signed and unsigned integers have the same bits, and wrap around.
 template <int Arity, class F>
 Loops wrapping_loops(F formula) {
-  return {{{DType::int64 | DType::uint64, loop_of<Arity, uint64_t>(formula)},
-           {DType::int32 | DType::uint32, loop_of<Arity, uint32_t>(formula)}}};
+  return {{loop_of<Arity, uint64_t>(formula, DType::int64 | DType::uint64),
+           loop_of<Arity, uint32_t>(formula, DType::int32 | DType::uint32)}};
 }
+
+inline Loops float32_loop(Loop run) { return {{{.types = DType::float32, .run = run, .cost = cost::polynomial}}}; }
 
 /// A vector loop for float32, and a plain formula for float64.
 template <class F>
 Loops transcendental(Loop vector_loop, F formula) {
-  return typed_loop(DType::float32, vector_loop, cost::polynomial) + loops<1, double>(formula, cost::library_call);
+  return float32_loop(vector_loop) + loops<1, double>(formula, cost::library_call);
 }
 
 /// Starts the newest schema of an op, with its shape rule and kernel. `name` may have a domain, as for emit().
 Op elementwise(const Pack& pack, const char* name, int since, const Loops& loops);
 
 /// The loops of an op that elementwise() defined, or null.
-const Loops* find_loops(const std::string& name);
+const Loops* find_elementwise(const std::string& name);
 
 /// ONNX's names for the operands of a unary op.
 struct UnaryNames {

@@ -67,11 +67,11 @@ void define_bit_operations(const Pack& pack) {
       .doc("Whether X is false.");
   unary(pack, "BitwiseNot", 18, x_to_y, integers, wrapping_loops<1>([](auto x) { return ~x; })).doc("Flips every bit.");
 
-  const auto shift = [](uint64_t x, uint64_t by, Parameters p) {
-    return by >= 64 ? 0 : p.alpha != 0 ? x << by : x >> by;
+  const auto shift = []<class T>(T x, T by, Parameters p) -> T {
+    return by >= 8 * sizeof(T) ? 0 : p.alpha != 0 ? x << by : x >> by;
   };
   elementwise(pack, "BitShift", 11,
-              with_parameters(read_direction, typed_loop(DType::int64 | DType::uint64, loop_of<2, uint64_t>(shift))))
+              with_parameters(read_direction, loops<2, uint8_t, uint16_t, uint32_t, uint64_t>(shift)))
       .doc("Shifts X by Y bits; those that leave are lost.")
       .type("T", unsigned_ints)
       .input("X", "T")
@@ -88,7 +88,7 @@ Loops selection_loop() {
     if (size_of(dtype) == sizeof(T)) types = types | dtype;
   }
   const auto select = [](uint8_t condition, T x, T y) { return condition != 0 ? x : y; };
-  return typed_loop(types, vectorized<T, map_elements<decltype(select), bool, T, T>>());
+  return {{loop_of<3, T, bool>(select, types)}};
 }
 
 }  // namespace

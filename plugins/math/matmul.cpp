@@ -11,6 +11,8 @@ constexpr TypeSet product_types = floats | DType::int32 | DType::int64 | DType::
 
 Value matmul(Value a, Value b) { return emit("MatMul", {a, b}); }
 
+Value transpose_matrices(Value x) { return transpose(x, matrix_transposition(x.rank())); }
+
 /// All the rows of a stack of matrices, as one matrix.
 Value stack_rows(Value x) { return x.rank() == 2 ? x : emit("Flatten", {x}, {{"axis", x.rank() - 1}}); }
 

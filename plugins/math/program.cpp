@@ -62,7 +62,7 @@ class Program {
  public:
   Program(Prepare& p, std::vector<Step> steps)
       : steps_(std::move(steps)), count_(p.output(0).count()), output_size_(size_of(p.output(0).dtype())) {
-    int64_t widest = output_size_;
+    int64_t widest = steps_.size() > 1 ? sizeof(float) : output_size_;  // chains hold floats and bools
     int64_t period = 1;
     for (int i = 0; i < p.input_count(); ++i) {
       Input& input = inputs_.emplace_back(Input{size_of(p.input(i).dtype())});

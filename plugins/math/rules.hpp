@@ -1,7 +1,9 @@
 // Small things that this pack's rules share.
 #pragma once
 
+#include <numeric>
 #include <optional>
+#include <string>
 
 #include "tenon/pack.hpp"
 
@@ -37,12 +39,25 @@ inline DType working_type(DType dtype) {
   return halves.contains(dtype) || dtype == DType::float32 ? DType::float32 : DType::float64;
 }
 
-/// Swaps the last two axes.
-inline Value transpose_matrices(Value x) {
-  Ints perm;
-  for (int axis = 0; axis < x.rank(); ++axis) perm.push_back(axis);
-  std::swap(perm[perm.size() - 2], perm.back());
-  return transpose(x, perm);
+/// The `perm` that swaps the last two axes.
+inline Ints matrix_transposition(int rank) {
+  Ints perm(rank);
+  std::iota(perm.begin(), perm.end(), 0);
+  std::swap(perm[rank - 2], perm[rank - 1]);
+  return perm;
+}
+
+/// The node's op, as emit() spells it.
+inline std::string qualified_name(const Node& node) {
+  return std::string(node.domain()).append(node.domain().empty() ? "" : ".").append(node.op_type());
+}
+
+/// A copy of a node with another input i.
+inline Value emit_with_input(const Node& node, int i, Value input) {
+  Values inputs = node.inputs();
+  inputs.resize(std::max(node.input_count(), i + 1));
+  inputs[i] = input;
+  return emit(qualified_name(node), inputs, node.attributes());
 }
 
 }  // namespace tenon

@@ -27,8 +27,7 @@ constexpr auto sign = []<class T>(T x) -> T { return x > 0 ? 1 : x < 0 ? -1 : x;
 
 void define_signs_and_rounding(const Pack& pack) {
   const auto negate = [](auto x) { return -x; };
-  unary(pack, "Neg", 6, x_to_y, floats | signed_ints,
-        float_loops(negate) + typed_loop(DType::int64, loop_of<1, uint64_t>(negate)))
+  unary(pack, "Neg", 6, x_to_y, floats | signed_ints, float_loops(negate) + wrapping_loops<1>(negate))
       .doc("-X")
       .gradient(derivative([](Value dy, Value, Value) { return -dy; }));
 

@@ -1,0 +1,34 @@
+"""Runs the tests of the vector kernels on the instruction sets below this processor's best."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, cli
+
+KERNEL_TESTS = {
+    "test_unary.py": [
+        "test_vector_functions_are_accurate_over_all_floats",
+        "test_gated_activations_reach_their_limits",
+    ],
+    "test_binary.py": ["test_broadcasting", "test_comparisons_and_nan"],
+    "test_reduce.py": ["test_every_set_of_axes", "test_extremes_keep_nan"],
+    "test_matmul.py": ["test_every_edge_of_the_tiles", "test_epilogues"],
+    "test_quantized.py": ["test_products_are_exact", "test_dynamically_quantized_layer"],
+}
+
+
+@pytest.mark.parametrize("target", ["avx2", "baseline"])
+def test_kernels(target):
+    tests = [f"{Path(__file__).with_name(file)}::{name}" for file, names in KERNEL_TESTS.items() for name in names]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"TENON_SIMD": target}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_an_unknown_target_is_named():
+    done = cli("packs", env=os.environ | {"TENON_SIMD": "sse9"})
+    assert "TENON_SIMD is 'sse9'" in done.stdout + done.stderr
