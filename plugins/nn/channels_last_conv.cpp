@@ -4,8 +4,6 @@
 namespace tenon {
 namespace {
 
-constexpr const char* activation_names[] = {"clip", "hard_swish", "leaky_relu", "swish", "sigmoid"};
-
 FilterShape filter_shape(const AttributeReader& node, const Dims& filter) {
   const auto groups = node.attribute<int64_t>("group");
   return {groups, filter[0].raw() / groups, filter[1].raw(), filter.product(2).raw()};
@@ -51,10 +49,9 @@ Run prepare_conv(Prepare& p) {
   const Convolution conv = convolution_of(p);
   const ConvMethod method = conv.filter.is_depthwise() ? depthwise_method() : product_method();
   const auto packed = p.scratch<float>(method.packed_size(conv.filter));
-  const auto scratch = p.scratch<float>(method.scratch_size(conv));
   return [=](Call& call) {
     method.pack(conv.filter, call.in<float>(1), packed(call));
-    method.run(conv, {call.in<float>(0), packed(call), call.in<float>(2), nullptr, call.out<float>(0), scratch(call)});
+    method.run(conv, {call.in<float>(0), packed(call), call.in<float>(2), nullptr, call.out<float>(0)});
   };
 }
 
@@ -156,25 +153,16 @@ int64_t packed_size_of(const AttributeReader& node, const Dims& filter) {
   return method_of(node, filter).packed_size(filter_shape(node, filter));
 }
 
-ConvActivation activation_of(const AttributeReader& node) {
-  const auto name = node.attribute<std::string_view>("activation");
-  const auto kind = std::find(std::begin(activation_names), std::end(activation_names), name) - activation_names;
-  return {static_cast<ConvActivation::Kind>(kind), node.attribute<float>("a"), node.attribute<float>("b"),
-          node.attribute<float>("scale"), node.attribute<float>("shift")};
-}
-
 Run prepare_packed_conv(Prepare& p) {
   Convolution conv = convolution_of(p);
-  conv.activation = activation_of(p);
+  conv.activation = read_activation(p, "activation");
   for (const WindowAxis& axis : conv.window.axes()) {
     require(!p.attribute<bool>("winograd") || axis.stride * axis.dilation == 1,
             "winograd needs strides and dilations of 1");
   }
   const ConvMethod method = method_of(p, filter_dims(p));
-  const auto scratch = p.scratch<float>(method.scratch_size(conv));
   return [=](Call& call) {
-    method.run(conv, {call.in<float>(0), call.in<float>(1), call.in<float>(2), call.in<float>(3), call.out<float>(0),
-                      scratch(call)});
+    method.run(conv, {call.in<float>(0), call.in<float>(1), call.in<float>(2), call.in<float>(3), call.out<float>(0)});
   };
 }
 
@@ -196,19 +184,25 @@ Value transposed_conv(const Node& node, Value x, Value filter, Value size, const
   return emit("ai.tenon.Fold", {windows, shape_of(filter, 2), size}, window);
 }
 
+Floats to_numbers(const ConvActivation& f) { return {static_cast<double>(f.kind), f.a, f.b, f.scale, f.shift}; }
+
+ConvActivation read_activation(const AttributeReader& node, const char* name) {
+  const auto given = node.attribute<Floats>(name);
+  const bool is_valid =
+      given.size() == 5 && given[0] >= 0 && given[0] <= static_cast<double>(ConvActivation::Kind::sigmoid);
+  require(is_valid, name, " is ", given, ", but a kind, two parameters, a scale and a shift are expected");
+  const auto number = [&](int i) { return static_cast<float>(given[i]); };
+  return {static_cast<ConvActivation::Kind>(given[0]), number(1), number(2), number(3), number(4)};
+}
+
 Value packed_conv(const Rule& conv, Value filter, const ConvEpilogue& epilogue) {
   const Shape shape = conv.input(1).shape();
   const Attribute winograd("winograd", suits_winograd(conv, shape));
   const Value packed = emit("ai.tenon.PackFilter", {filter}, {winograd, {"group", conv.attribute<int64_t>("group")}});
-  const ConvActivation& f = epilogue.activation;
   Attributes attributes = conv.attributes();
-  attributes.insert(attributes.end(), {winograd,
-                                       {"filter_shape", Ints(shape.begin(), shape.end())},
-                                       {"activation", activation_names[static_cast<int>(f.kind)]},
-                                       {"a", f.a},
-                                       {"b", f.b},
-                                       {"scale", f.scale},
-                                       {"shift", f.shift}});
+  attributes.insert(
+      attributes.end(),
+      {winograd, {"filter_shape", Ints(shape.begin(), shape.end())}, {"activation", to_numbers(epilogue.activation)}});
   return emit("ai.tenon.PackedConv", {conv.input(0), packed, epilogue.bias, epilogue.residual}, attributes);
 }
 
@@ -254,18 +248,14 @@ TENON_OPS(pack) {
       });
 
   conv_schema(pack, "PackedConv")
-      .doc("scale * activation(ChannelsLastConv + residual) + shift, with filters from PackFilter.")
+      .doc("activation(ChannelsLastConv + residual), with filters from PackFilter.")
       .input("packed", "T")
       .input("B", "T", param::optional)
       .input("residual", "T", param::optional)
       .type("T", DType::float32)
       .required<Ints>("filter_shape")
       .attribute("winograd", 0)
-      .choice("activation", {"clip", "hard_swish", "leaky_relu", "swish", "sigmoid"})
-      .attribute("a", -INFINITY)
-      .attribute("b", INFINITY)
-      .attribute("scale", 1.0F)
-      .attribute("shift", 0.0F)
+      .required<Floats>("activation")
       .shape([](Infer& c) {
         infer_conv(c);
         c.expect(1, "packed", {packed_size_of(c, filter_dims(c))});

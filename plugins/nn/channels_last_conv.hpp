@@ -9,6 +9,10 @@ namespace tenon {
 /// The adjoint of the node's convolution, into channels-last images of that size. `window` has its window attributes.
 Value transposed_conv(const Node& node, Value x, Value filter, Value size, const Attributes& window);
 
+/// An activation as an attribute, and back.
+Floats to_numbers(const ConvActivation& activation);
+ConvActivation read_activation(const AttributeReader& node, const char* name);
+
 /// What a convolution does to its sums, in this order.
 struct ConvEpilogue {
   Value bias;

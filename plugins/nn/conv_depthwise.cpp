@@ -1,5 +1,6 @@
 // Depthwise convolution, with vectors across the channels.
 #include "plugins/nn/conv_tiles.hpp"
+#include "plugins/nn/workspace.hpp"
 #include "tenon/sdk/shape.hpp"
 #include "tenon/sdk/threads.hpp"
 
@@ -70,8 +71,10 @@ struct DepthwisePlan {
   int64_t runs, reach, step, table_size;
 };
 
+/// x and y start at the pixels `first_input` and `first_output`.
 void depthwise_line(const Convolution& conv, const ConvOperands& in, const DepthwisePlan& plan,
-                    const Window::Line& line, const float** sources) {
+                    const Window::Line& line, int64_t first_input, int64_t first_output) {
+  const float** sources = thread_workspace<const float*>(plan.table_size);
   const WindowAxis axis = conv.window.columns();
   const int64_t channels = conv.filter.groups;
   const float* zeros = conv.zeros.data();
@@ -79,14 +82,14 @@ void depthwise_line(const Convolution& conv, const ConvOperands& in, const Depth
     const float** next = sources;
     for (int64_t row = 0; row < conv.window.row_taps(); ++row) {
       const int64_t width = line.sources[row] < 0 ? 0 : axis.input;
-      const int64_t start = line.image_start + line.sources[row];
+      const int64_t start = line.image_start + line.sources[row] - first_input;
       for (int64_t run = 0; run < plan.runs; ++run) {
         for (int64_t i = 0, at = axis.source(column, run); i < plan.reach; ++i, at += plan.step) {
           *next++ = at >= 0 && at < width ? in.x + (start + at) * channels : zeros;
         }
       }
     }
-    const int64_t first = line.first_pixel + column;
+    const int64_t first = line.first_pixel + column - first_output;
     const int64_t count = std::min<int64_t>(together, line.columns.end - column);
     plan.kernel(conv, in, sources, conv.window.row_taps() * plan.runs, first, count);
     if (!conv.activation.only_clips())
@@ -105,21 +108,23 @@ void pack_filter(const FilterShape& filter, const float* from, float* packed) {
   }
 }
 
-int64_t scratch_size(const Convolution& conv) {
-  return thread_count() * pointer_floats(DepthwisePlan(conv).table_size);
+void depthwise_pixels(const Convolution& conv, const ConvOperands& in, Span pixels, int64_t first_input,
+                      int64_t first_output) {
+  const DepthwisePlan plan(conv);
+  conv.window.for_lines(pixels.begin, pixels.end, [&](const Window::Line& line) {
+    depthwise_line(conv, in, plan, line, first_input, first_output);
+  });
 }
 
 void convolve(const Convolution& conv, const ConvOperands& in) {
   constexpr int64_t min_thread_work = 1 << 15;  // multiplications
-  const DepthwisePlan plan(conv);
-  const int64_t grain = ceil_div(min_thread_work, conv.filter.groups * conv.filter.taps);
-  parallel_for(conv.pixels(), grain, [&](int64_t begin, int64_t end, int thread) {
-    auto* sources = reinterpret_cast<const float**>(in.scratch + thread * pointer_floats(plan.table_size));
-    conv.window.for_lines(begin, end, [&](const Window::Line& line) { depthwise_line(conv, in, plan, line, sources); });
-  });
+  parallel_for(conv.pixels(), ceil_div(min_thread_work, conv.filter.groups * conv.filter.taps),
+               [&](int64_t begin, int64_t end) {
+                 depthwise_pixels(conv, in, {begin, end}, 0, 0);
+               });
 }
 
-constexpr ConvMethod method{packed_size, pack_filter, scratch_size, convolve};
+constexpr ConvMethod method{packed_size, pack_filter, convolve};
 
 void add_line_gradient(const Convolution& conv, const Window::Line& line, const float* x, const float* dy,
                        float* sums) {
@@ -143,6 +148,10 @@ HWY_AFTER_NAMESPACE();
 namespace tenon {
 
 const ConvMethod& depthwise_method() { return *TENON_DISPATCH(method); }
+
+void convolve_depthwise_pixels(const Convolution& conv, const ConvOperands& in, Span pixels, int64_t first_input) {
+  TENON_DISPATCH(depthwise_pixels)(conv, in, pixels, first_input, pixels.begin);
+}
 
 void add_depthwise_filter_gradient(const Convolution& conv, Span pixels, const float* x, const float* dy, float* sums) {
   const auto kernel = TENON_DISPATCH(add_line_gradient);

@@ -56,17 +56,12 @@ struct ConvOperands {
   const float* bias;
   const float* residual;
   float* y;
-  float* scratch;
 };
-
-/// The floats of scratch memory, in whole cache lines, that hold so many pointers.
-constexpr int64_t pointer_floats(int64_t count) { return (count + 7) / 8 * 16; }
 
 /// One way to compute a convolution. Sizes count floats.
 struct ConvMethod {
   int64_t (*packed_size)(const FilterShape&);
   void (*pack)(const FilterShape&, const float* filter, float* packed);
-  int64_t (*scratch_size)(const Convolution&);
   void (*run)(const Convolution&, const ConvOperands&);
 };
 
@@ -76,6 +71,11 @@ const ConvMethod& product_method();
 const ConvMethod& depthwise_method();
 /// For 3 x 3 filters in one group, with strides and dilations of 1. It needs a quarter of the multiplications.
 const ConvMethod& winograd_method();
+
+/// The product method for some output pixels, on the calling thread.
+void convolve_pixels(const Convolution& conv, const ConvOperands& in, Span pixels);
+/// The depthwise method likewise. Here x holds the input pixels from `first_input` on, and y only these outputs.
+void convolve_depthwise_pixels(const Convolution& conv, const ConvOperands& in, Span pixels, int64_t first_input);
 
 /// Adds what some output pixels give to the gradient of depthwise filters, held as [taps, channels].
 void add_depthwise_filter_gradient(const Convolution& conv, Span pixels, const float* x, const float* dy, float* sums);

@@ -4,6 +4,7 @@
 #include "plugins/common/product.hpp"
 #include "plugins/nn/conv_tiles.hpp"
 #include "plugins/nn/fold.hpp"
+#include "plugins/nn/workspace.hpp"
 #include "tenon/sdk/shape.hpp"
 #include "tenon/sdk/threads.hpp"
 
@@ -32,13 +33,11 @@ class Patches {
       stride_ = depth < 4 * line_floats ? depth : (ceil_div(depth, line_floats) | 1) * line_floats;
   }
 
-  /// The floats that a row takes in a buffer: none if the windows are the pixels.
-  int64_t stride() const { return stride_; }
-
-  Matrix<float> rows(const float* x, int64_t group, Span pixels, float* buffer) const {
+  Matrix<float> rows(const float* x, int64_t group, Span pixels) const {
     const int64_t channels = conv_.filter.input_channels();
     x += group * conv_.filter.inputs;
     if (stride_ == 0) return {x + pixels.begin * channels, channels};
+    float* buffer = thread_workspace<float>(pixels.size() * stride_);
     constexpr int64_t bytes = sizeof(float);
     unfold(conv_.window, pixels, reinterpret_cast<const std::byte*>(x), channels * bytes, conv_.filter.inputs * bytes,
            reinterpret_cast<std::byte*>(buffer), stride_ * bytes);
@@ -47,7 +46,7 @@ class Patches {
 
  private:
   const Convolution& conv_;
-  int64_t stride_ = 0;
+  int64_t stride_ = 0;  // of the copied rows; 0 if the windows are the pixels
 };
 
 int64_t group_size(const FilterShape& filter) { return packed_size(depth_of(filter), filter.outputs); }
@@ -91,19 +90,14 @@ class WindowLister {
     depth = run_ * filter.inputs;
   }
 
-  /// For one thread: the pointers, then the copies.
-  int64_t scratch_size() const {
-    return pointer_floats(block * segments) + (run_ > 1 ? round_up(block * segments * depth, line_floats) : 0);
-  }
-
-  const float* const* list(const float* x, Span pixels, float* scratch) const {
-    auto* sources = reinterpret_cast<const float**>(scratch);
+  const float* const* list(const float* x, Span pixels) const {
+    const float** sources = thread_workspace<const float*>(pixels.size() * segments);
     const int64_t channels = conv_.filter.input_channels();
     if (pointwise_) {
       for (int64_t i = 0; i < pixels.size(); ++i) sources[i] = x + (pixels.begin + i) * channels;
       return sources;
     }
-    float* copies = scratch + pointer_floats(block * segments);
+    float* copies = thread_workspace<float>(run_ > 1 ? pixels.size() * segments * depth : 0);
     conv_.window.for_lines(pixels.begin, pixels.end, [&](const Window::Line& line) {
       const float** next = sources + (line.first_pixel + line.columns.begin - pixels.begin);
       for (int64_t row = 0; row < conv_.window.row_taps(); ++row) {
@@ -144,15 +138,15 @@ class WindowLister {
 };
 
 /// Computes some outputs of each group at some pixels.
-void convolve_part(const Convolution& conv, const ConvOperands& in, const WindowLister& lister, Span pixels,
-                   Span outputs, float* scratch) {
+void convolve_part(const Convolution& conv, const ConvOperands& in, Span pixels, Span outputs) {
+  const WindowLister lister(conv);
   const FilterShape& filter = conv.filter;
   IndirectProduct product{0, outputs.size(), lister.segments, lister.depth};
   product.stride = filter.output_channels();
   product.activation = conv.activation;
   for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += product.rows) {
     product.rows = block_end({pixel, pixels.end}, lister.block) - pixel;
-    product.sources = lister.list(in.x, {pixel, pixel + product.rows}, scratch);
+    product.sources = lister.list(in.x, {pixel, pixel + product.rows});
     for (int64_t group = 0; group < filter.groups; ++group) {
       const int64_t channel = group * filter.outputs + outputs.begin;
       product.offset = group * filter.inputs;
@@ -167,26 +161,12 @@ void convolve_part(const Convolution& conv, const ConvOperands& in, const Window
 
 void convolve(const Convolution& conv, const ConvOperands& in) {
   const FilterShape& filter = conv.filter;
-  const WindowLister lister(conv);
   const int64_t pixels = conv.pixels();
-  const int64_t width = packed_panel_width();
-  const int64_t panels = ceil_div(filter.outputs, width);
-  // Loading a weight costs about as much as using it 8 times.
   const int64_t weights = depth_of(filter) * filter.output_channels();
-  const int64_t threads = std::clamp<int64_t>((pixels + 8) * weights / min_thread_work, 1, thread_count());
-  // Dividing the pixels keeps images in the same core's cache from layer to layer, but every thread loads all filters.
   const bool by_filters = weights > pixels * (filter.input_channels() + 2 * filter.output_channels());
-  const int64_t across = by_filters ? std::min(threads, panels) : 1;
-  const int64_t down = threads / across;
-  parallel_for(down * across, 1, [&](int64_t begin, int64_t end, int thread) {
-    for (int64_t part = begin; part < end; ++part) {
-      const int64_t i = part / across;
-      const int64_t j = part % across;
-      convolve_part(conv, in, lister, {pixels * i / down, pixels * (i + 1) / down},
-                    {panels * j / across * width, std::min(panels * (j + 1) / across * width, filter.outputs)},
-                    in.scratch + thread * lister.scratch_size());
-    }
-  });
+  // Loading a weight costs about as much as using it 8 times.
+  const auto part = [&](Span rows, Span columns) { convolve_part(conv, in, rows, columns); };
+  split_product(pixels, filter.outputs, (pixels + 8) * weights, by_filters, std::cref(part));
 }
 
 /// The filter gradient is a sum over the pixels. It is taken in parts, whose number depends only on the shapes.
@@ -208,7 +188,7 @@ struct GradientPlan {
 
 /// `sums` is [taps, inputs, output channels].
 void add_filter_gradient(const Convolution& conv, const Patches& patches, Span pixels, const float* x, const float* dy,
-                         float* sums, float* buffer) {
+                         float* sums) {
   const FilterShape& filter = conv.filter;
   if (filter.is_depthwise()) return add_depthwise_filter_gradient(conv, pixels, x, dy, sums);
   const int64_t channels = filter.output_channels();
@@ -216,7 +196,7 @@ void add_filter_gradient(const Convolution& conv, const Patches& patches, Span p
     const Span block{first, std::min(first + GradientPlan::block, pixels.end)};
     for (int64_t group = 0; group < filter.groups; ++group) {
       Product<float> product{depth_of(filter), filter.outputs, block.size()};
-      product.a = patches.rows(x, group, block, buffer).transposed();
+      product.a = patches.rows(x, group, block).transposed();
       product.b = {dy + first * channels + group * filter.outputs, channels};
       product.c = sums + group * filter.outputs;
       product.c_stride = channels;
@@ -229,32 +209,29 @@ void add_filter_gradient(const Convolution& conv, const Patches& patches, Span p
 }  // namespace
 
 const ConvMethod& product_method() {
-  static constexpr ConvMethod method{
-      [](const FilterShape& filter) { return filter.groups * group_size(filter); }, pack_filter,
-      [](const Convolution& conv) { return thread_count() * WindowLister(conv).scratch_size(); }, convolve};
+  static constexpr ConvMethod method{[](const FilterShape& filter) { return filter.groups * group_size(filter); },
+                                     pack_filter, convolve};
   return method;
+}
+
+void convolve_pixels(const Convolution& conv, const ConvOperands& in, Span pixels) {
+  convolve_part(conv, in, pixels, {0, conv.filter.outputs});
 }
 
 int64_t filter_gradient_scratch_size(const Convolution& conv) {
   const GradientPlan plan(conv);
-  return plan.parts * plan.size + thread_count() * GradientPlan::block * plan.patches.stride();
+  return plan.parts * plan.size;
 }
 
 void filter_gradient(const Convolution& conv, const float* x, const float* dy, float* dfilter, float* scratch) {
   const GradientPlan plan(conv);
-  const auto sum_parts = [&](int64_t begin, int64_t end, int thread) {
-    float* buffer = scratch + plan.parts * plan.size + thread * GradientPlan::block * plan.patches.stride();
+  parallel_for(plan.parts, 1, [&](int64_t begin, int64_t end) {
     for (int64_t part = begin; part < end; ++part) {
       const Span pixels{conv.pixels() * part / plan.parts, conv.pixels() * (part + 1) / plan.parts};
       std::fill_n(scratch + part * plan.size, plan.size, 0.0F);
-      add_filter_gradient(conv, plan.patches, pixels, x, dy, scratch + part * plan.size, buffer);
+      add_filter_gradient(conv, plan.patches, pixels, x, dy, scratch + part * plan.size);
     }
-  };
-  if (plan.parts == 1) {
-    sum_parts(0, 1, 0);
-  } else {
-    parallel_for(plan.parts, 1, sum_parts);
-  }
+  });
 
   const FilterShape& filter = conv.filter;
   const int64_t outputs = filter.output_channels();

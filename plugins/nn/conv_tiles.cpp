@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "tenon/sdk/shape.hpp"
+#include "tenon/sdk/threads.hpp"
 
 #define HWY_TARGET_INCLUDE "plugins/nn/conv_tiles.cpp"
 #include "plugins/common/product-inl.hpp"
@@ -123,7 +124,8 @@ HWY_INLINE void multiply_rows(const IndirectProduct& p, Span rows, bool clips) {
   task.filter = p.filter;
   for (int64_t column = 0; column < p.columns; column += panel_width, task.filter += panel_size) {
     const int64_t width = std::min(panel_width, p.columns - column);
-    task.ahead = reinterpret_cast<const char*>(task.filter + panel_size);
+    const float* after_last = p.next_filter != nullptr ? p.next_filter : p.filter;
+    task.ahead = reinterpret_cast<const char*>(column + width < p.columns ? task.filter + panel_size : after_last);
     task.bias = p.bias != nullptr ? p.bias + column : nullptr;
     for (int64_t tile = 0, row = rows.begin; tile < tiles; ++tile) {
       const int64_t height = tile < taller ? low + 1 : low;
@@ -163,6 +165,24 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace tenon {
+
+void split_product(int64_t rows, int64_t columns, int64_t work, bool by_columns,
+                   const std::function<void(Span, Span)>& part) {
+  constexpr int64_t min_thread_work = 1 << 17;
+  const int64_t threads = std::clamp<int64_t>(work / min_thread_work, 1, thread_count());
+  const int64_t width = packed_panel_width();
+  const int64_t panels = ceil_div(columns, width);
+  const int64_t across = by_columns ? std::min(threads, panels) : 1;
+  const int64_t down = threads / across;
+  parallel_for(down * across, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t block = begin; block < end; ++block) {
+      const int64_t i = block / across;
+      const int64_t j = block % across;
+      part({rows * i / down, rows * (i + 1) / down},
+           {panels * j / across * width, std::min(panels * (j + 1) / across * width, columns)});
+    }
+  });
+}
 
 void multiply_indirect(const IndirectProduct& product) { TENON_DISPATCH(multiply_all)(product); }
 

@@ -1,6 +1,8 @@
 // The inner product of convolution. Its left side is never copied: each row is a list of pointers into the image.
 #pragma once
 
+#include <functional>
+
 #include "plugins/nn/conv_methods.hpp"
 
 namespace tenon {
@@ -14,9 +16,10 @@ struct IndirectProduct {
   int64_t depth;
   const float* const* sources;
   int64_t offset;
-  const float* filter;  // as pack_matrix() lays it out; what follows it in memory is fetched ahead
+  const float* filter;  // as pack_matrix() lays it out
   float* y;
-  int64_t stride;  // between the rows of y, and of the residual
+  int64_t stride;                      // between the rows of y, and of the residual
+  const float* next_filter = nullptr;  // is fetched ahead
   const float* bias = nullptr;
   const float* residual = nullptr;
   ConvActivation activation = {};
@@ -30,6 +33,12 @@ void multiply_indirect(const IndirectProduct& product);
 
 /// In place, on `rows` rows of `columns` floats that are `stride` apart.
 void activate(const ConvActivation& activation, float* data, int64_t rows, int64_t columns, int64_t stride);
+
+/// Calls part(rows, columns) in parallel, on a grid of blocks of a product that takes `work` multiplications.
+/// Dividing the rows keeps an image in the same core's cache from layer to layer, but then all threads load all
+/// filters.
+void split_product(int64_t rows, int64_t columns, int64_t work, bool by_columns,
+                   const std::function<void(Span, Span)>& part);
 
 /// The end of the next of the equal blocks, of at most `limit` rows, into which `rows` is cut.
 inline int64_t block_end(Span rows, int64_t limit) {

@@ -3,6 +3,7 @@
 //
 // The transforms evaluate and interpolate polynomials at 0, +-p, +-q and infinity.
 #include "plugins/nn/conv_tiles.hpp"
+#include "plugins/nn/workspace.hpp"
 #include "tenon/sdk/shape.hpp"
 #include "tenon/sdk/threads.hpp"
 
@@ -108,29 +109,14 @@ void pack_filter(const FilterShape& filter, const float* from, float* packed) {
                });
 }
 
-/// The tiles of a convolution, and how blocks of them lie in scratch memory: pointers to a matrix's rows, then for
-/// each point a matrix of transformed inputs, then one of products.
+/// The tiles of a convolution's output.
 struct Tiling {
   explicit Tiling(const Convolution& conv)
       : rows(conv.window.axes()[0]),
         columns(conv.window.axes()[1]),
         across(ceil_div(columns.output, side)),
         per_image(across * ceil_div(rows.output, side)),
-        count(conv.window.images() * per_image),
-        inputs(round_up(conv.filter.inputs, lanes)),
-        outputs(round_up(conv.filter.outputs, lanes)) {
-    // A block should fit the L2 cache, yet have enough tiles to pay for loading the filters.
-    constexpr int64_t cached_floats = 1 << 16;
-    constexpr int64_t cached_filters = 1 << 18;
-    const int64_t least = points * matrix_size(conv.filter) <= cached_filters ? 2 * tile_rows : 9 * tile_rows;
-    block = std::max(cached_floats / (points * (inputs + outputs)) / tile_rows * tile_rows, least);
-    shared = count < block * thread_count();
-    block = std::min(block, count);
-  }
-
-  /// An odd number of cache lines, so that a tile's 36 values fall into different sets.
-  int64_t point_stride(int64_t channels) const { return (ceil_div(block * channels, 16) | 1) * 16; }
-  int64_t block_size() const { return pointer_floats(block) + points * (point_stride(inputs) + point_stride(outputs)); }
+        count(conv.window.images() * per_image) {}
 
   struct Corner {
     int64_t image, row, column;
@@ -140,12 +126,25 @@ struct Tiling {
   }
 
   WindowAxis rows, columns;
-  int64_t across, per_image, count, inputs, outputs;
-  int64_t block;
-  bool shared;  // there are too few tiles for each thread to have its own blocks
+  int64_t across, per_image, count;
 };
 
-void load_tile(const Tiling& tiling, int64_t tile, const float* x, int64_t channels, const float* padding, float* to) {
+/// A block of transformed tiles: for each point, a matrix with a row of channels per tile.
+struct Transformed {
+  Transformed(int64_t tiles, int64_t channels)
+      : row_stride(round_up(channels, lanes)), point_stride((ceil_div(tiles * row_stride, 16) | 1) * 16) {}
+
+  int64_t size() const { return points * point_stride; }
+  float* at(int64_t tile, int64_t point = 0) const { return data + point * point_stride + tile * row_stride; }
+
+  int64_t row_stride;
+  int64_t point_stride;  // an odd number of cache lines, so that a tile's values fall into different sets
+  float* data = nullptr;
+};
+
+void load_tile(const Convolution& conv, const Tiling& tiling, int64_t tile, const float* x, float* to, int64_t stride) {
+  const int64_t channels = conv.filter.inputs;
+  const float* padding = conv.zeros.data();
   const auto [image, top, left] = tiling.corner(tile);
   const float* pixels[span][span];
   for (int i = 0; i < span; ++i) {
@@ -157,7 +156,6 @@ void load_tile(const Tiling& tiling, int64_t tile, const float* x, int64_t chann
           inside ? x + ((image * tiling.rows.input + row) * tiling.columns.input + column) * channels : padding;
     }
   }
-  const int64_t stride = tiling.point_stride(tiling.inputs);
   for_vectors(channels, [&](int64_t c, auto part) HWY_ATTR {
     transform_both_axes<span, span, transform_input>(
         [&](int row, int column) HWY_ATTR { return part.load(pixels[row][column] + c); },
@@ -165,20 +163,20 @@ void load_tile(const Tiling& tiling, int64_t tile, const float* x, int64_t chann
   });
 }
 
-void store_tile(const Convolution& conv, const Tiling& tiling, int64_t tile, const float* from,
-                const ConvOperands& in) {
+void store_tile(const Convolution& conv, const ConvOperands& in, const Tiling& tiling, int64_t tile, Span outputs,
+                const float* from, int64_t stride) {
   const Tiling::Corner corner = tiling.corner(tile);
   const int64_t channels = conv.filter.outputs;
   const int64_t height = std::min<int64_t>(side, tiling.rows.output - corner.row);
   const int64_t width = std::min<int64_t>(side, tiling.columns.output - corner.column);
   const int64_t row_stride = tiling.columns.output * channels;
-  const int64_t first = (corner.image * tiling.rows.output + corner.row) * row_stride + corner.column * channels;
-  const int64_t stride = tiling.point_stride(tiling.outputs);
+  const int64_t first =
+      (corner.image * tiling.rows.output + corner.row) * row_stride + corner.column * channels + outputs.begin;
   const ConvActivation clip = conv.activation.only_clips() ? conv.activation : ConvActivation();
   const float* residual = in.residual;
   float* y = in.y;
-  for_vectors(channels, [&](int64_t c, auto part) HWY_ATTR {
-    const Vec bias = in.bias != nullptr ? part.load(in.bias + c) : zeros();
+  for_vectors(outputs.size(), [&](int64_t c, auto part) HWY_ATTR {
+    const Vec bias = in.bias != nullptr ? part.load(in.bias + outputs.begin + c) : zeros();
     transform_both_axes<span, side, transform_output>(
         [&](int row, int column) HWY_ATTR { return load(from + (row * span + column) * stride + c); },
         [&](int row, int column, Vec result) HWY_ATTR {
@@ -188,53 +186,59 @@ void store_tile(const Convolution& conv, const Tiling& tiling, int64_t tile, con
           part.store(at_most(at_least(result + bias, splat(clip.a)), splat(clip.b)), y + at);
         });
   });
-  if (!conv.activation.only_clips()) tenon::activate(conv.activation, y + first, height, width * channels, row_stride);
+  for (int64_t row = 0; row < height && !conv.activation.only_clips(); ++row) {
+    tenon::activate(conv.activation, y + first + row * row_stride, width, outputs.size(), channels);
+  }
 }
 
-void convolve_block(const Convolution& conv, const ConvOperands& in, const Tiling& tiling, Span tiles, float* scratch,
-                    const Team& team) {
+/// A block should fit the L2 cache, yet have enough tiles to pay for loading the filters.
+int64_t block_tiles(const FilterShape& filter) {
+  constexpr int64_t cached_floats = 1 << 16;
+  constexpr int64_t cached_filters = 1 << 18;
+  const int64_t least = points * matrix_size(filter) <= cached_filters ? 2 * tile_rows : 9 * tile_rows;
+  return std::max(cached_floats / (points * (filter.inputs + filter.outputs)) / tile_rows * tile_rows, least);
+}
+
+void convolve_block(const Convolution& conv, const ConvOperands& in, const Tiling& tiling, Span tiles, Span outputs) {
   const FilterShape& filter = conv.filter;
-  float* inputs = scratch + pointer_floats(tiling.block);
-  auto* rows = reinterpret_cast<const float**>(scratch);
-  float* products = inputs + points * tiling.point_stride(tiling.inputs);
-  for (int64_t i = team.begin(tiles.size()); i < team.end(tiles.size()); ++i) {
-    load_tile(tiling, tiles.begin + i, in.x, filter.inputs, conv.zeros.data(), inputs + i * tiling.inputs);
-    rows[i] = inputs + i * tiling.inputs;
+  Transformed inputs(tiles.size(), filter.inputs);
+  Transformed products(tiles.size(), outputs.size());
+  inputs.data = thread_workspace<float>(inputs.size() + products.size());
+  products.data = inputs.data + inputs.size();
+  const float** rows = thread_workspace<const float*>(tiles.size());
+  for (int64_t i = 0; i < tiles.size(); ++i) {
+    load_tile(conv, tiling, tiles.begin + i, in.x, inputs.at(i), inputs.point_stride);
+    rows[i] = inputs.at(i);
   }
-  team.barrier();
-  for (int64_t point = team.begin(points); point < team.end(points); ++point) {
-    multiply_indirect({tiles.size(), tiling.outputs, 1, filter.inputs, rows, point * tiling.point_stride(tiling.inputs),
-                       in.packed_filter + point * matrix_size(filter),
-                       products + point * tiling.point_stride(tiling.outputs), tiling.outputs});
+  const auto filter_at = [&](int point) {
+    return in.packed_filter + point * matrix_size(filter) + outputs.begin * filter.inputs;
+  };
+  for (int point = 0; point < points; ++point) {
+    multiply_indirect({tiles.size(), products.row_stride, 1, filter.inputs, rows, point * inputs.point_stride,
+                       filter_at(point), products.at(0, point), products.row_stride, filter_at((point + 1) % points)});
   }
-  team.barrier();
-  for (int64_t i = team.begin(tiles.size()); i < team.end(tiles.size()); ++i) {
-    store_tile(conv, tiling, tiles.begin + i, products + i * tiling.outputs, in);
+  for (int64_t i = 0; i < tiles.size(); ++i) {
+    store_tile(conv, in, tiling, tiles.begin + i, outputs, products.at(i), products.point_stride);
   }
-}
-
-int64_t scratch_size(const Convolution& conv) {
-  const Tiling tiling(conv);
-  return tiling.block_size() * (tiling.shared ? 1 : thread_count());
 }
 
 void convolve(const Convolution& conv, const ConvOperands& in) {
   const Tiling tiling(conv);
-  run_team(thread_count(), [&](const Team& team) {
-    const Team alone{nullptr, 0, 1};
-    const Team& dividing = tiling.shared ? alone : team;
-    const int64_t end = dividing.end(tiling.count);
-    for (int64_t tile = dividing.begin(tiling.count); tile < end;) {
-      const Span block{tile, block_end({tile, end}, tiling.block)};
-      convolve_block(conv, in, tiling, block, in.scratch + dividing.index * tiling.block_size(),
-                     tiling.shared ? team : alone);
-      tile = block.end;
+  const int64_t block = block_tiles(conv.filter);
+  const auto part = [&](Span tiles, Span outputs) {
+    for (int64_t first = tiles.begin, last = 0; first < tiles.end; first = last) {
+      last = block_end({first, tiles.end}, block);
+      convolve_block(conv, in, tiling, {first, last}, outputs);
     }
-  });
+  };
+  // With too few tiles for a block each, the threads divide the filters and each transforms the whole input.
+  const bool by_filters = 2 * tiling.count <= block * thread_count();
+  split_product(tiling.count, conv.filter.outputs, tiling.count * points * matrix_size(conv.filter), by_filters,
+                std::cref(part));
 }
 
 constexpr ConvMethod method{[](const FilterShape& filter) { return points * matrix_size(filter); }, pack_filter,
-                            scratch_size, convolve};
+                            convolve};
 
 }  // namespace
 }  // namespace tenon::HWY_NAMESPACE

@@ -85,13 +85,12 @@ std::vector<Target> targets_of(const Signature& s, const Ints& axes, const Dims&
   return by_sizes ? targets_of_sizes(s, lengths, sizes) : targets_of_scales(s, lengths);
 }
 
-void infer_resize(Infer& c) {
+Dims resized_dims(const Infer& c) {
   Dims dims = c.input(data_input).dims();
-  c.set(0, unknown_dims(dims.size()));
   const Ints axes = listed_axes(c);
   const auto targets = targets_of(c, axes, is_given(c, sizes_input) ? c.sizes(sizes_input) : Dims());
   for (size_t i = 0; i < axes.size(); ++i) dims[axes[i]] = targets[i].length;
-  c.set(0, dims);
+  return dims;
 }
 
 /// A sparse matrix by rows. A row without entries lies outside the region of interest.
@@ -372,7 +371,7 @@ Op legacy_schema(const Pack& pack, const char* name, int since) {
 
 Op with_resize_settings(Op op) {
   return op.input("roi", floats, param::optional | param::setting)
-      .input("scales", DType::float32, param::optional | param::setting)
+      .input("scales", floats, param::optional | param::setting)
       .input("sizes", DType::int64, param::optional)
       .choice("mode", {"nearest", "linear", "cubic"})
       .choice("coordinate_transformation_mode",
@@ -395,7 +394,10 @@ TENON_OPS(pack) {
       .output("Y", "T")
       .type("T", numbers | DType::boolean)
       .simplify(interpolate_integers)
-      .shape(infer_resize)
+      .shape([](Infer& c) {
+        c.set(0, unknown_dims(c.input(data_input).rank()));  // stays if the sizes are not known yet
+        c.set(0, resized_dims(c));
+      })
       .gradient(resize_gradient)
       .kernel(integers | DType::boolean | DType::float32 | DType::float64, prepare_resize);
 
@@ -405,14 +407,13 @@ TENON_OPS(pack) {
       .output("dX", "T")
       .type("T", floats)
       .shape([](Infer& c) {
-        infer_resize(c);
-        c.expect(gradient_input, "dY", c.output(0).dims());
         like_input(c);
+        c.expect(gradient_input, "dY", resized_dims(c));
       })
       .kernel(DType::float32 | DType::float64, prepare_resize);
 
   for (const Op op : {legacy_schema(pack, "Resize", 10), legacy_schema(pack, "Upsample", 9)}) {
-    op.input("scales", DType::float32, param::setting).expansion([](Rule& r) { return legacy_resize(r, r.input(1)); });
+    op.input("scales", floats, param::setting).expansion([](Rule& r) { return legacy_resize(r, r.input(1)); });
   }
   legacy_schema(pack, "Upsample", 7).required<Floats>("scales").expansion([](Rule& r) {
     const auto scales = r.attribute<Floats>("scales");
