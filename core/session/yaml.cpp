@@ -145,22 +145,27 @@ class TreeBuilder : public YAML::EventHandler {
   size_t expanded_bytes_ = 0;
 };
 
-/// The first line that has a tab in its indentation, which yaml-cpp reports as one of several other faults.
-std::optional<int> line_with_tab(std::string_view yaml) {
+/// Refuses blanks that look like spaces, which yaml-cpp reports as one of several other faults.
+void refuse_false_spaces(std::string_view yaml, const TreeBuilder& builder) {
   std::istringstream lines{std::string(yaml)};
   std::string line;
   for (int number = 0; std::getline(lines, line); ++number) {
     const size_t first = line.find_first_not_of(" \t\r");
-    if (first != std::string::npos && line[first] != '#' && line.find('\t') < first) return number;
+    if (first == std::string::npos || line[first] == '#') continue;
+    require(line.find('\t') > first, builder.place(number), ": a tab indents this line; use spaces");
+    require(line.find("\u00a0") >= line.find('#'), builder.place(number),
+            ": this line has a no-break space, as text copied from a web page may; use plain spaces");
   }
-  return std::nullopt;
 }
 
 }  // namespace
 
 Setting parse_yaml(std::string_view yaml, const std::string& origin, const std::string& key_path) {
   TreeBuilder builder(origin, key_path);
-  std::istringstream stream{std::string(yaml)};
+  std::string lines(yaml);
+  // YAML lets a carriage return alone end a line, and yaml-cpp does not.
+  if (lines.find('\n') == std::string::npos) std::ranges::replace(lines, '\r', '\n');
+  std::istringstream stream(lines);
   try {
     YAML::Parser parser(stream);
     // On a stray comma the parser gives empty documents without end.
@@ -168,7 +173,7 @@ Setting parse_yaml(std::string_view yaml, const std::string& origin, const std::
       require(documents < max_depth, origin, ": not valid YAML; expected one document");
     }
   } catch (const YAML::Exception& error) {
-    if (const auto line = line_with_tab(yaml)) fail(builder.place(*line), ": a tab indents this line; use spaces");
+    refuse_false_spaces(lines, builder);
     const bool is_alias = error.msg.find("alias") != std::string::npos || error.msg.find("anchor") != std::string::npos;
     fail(builder.place(error.mark.line, key_path), ": not valid YAML: ", error.msg,
          is_alias ? "; a pattern that starts with * needs quotes" : "");

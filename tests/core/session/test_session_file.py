@@ -17,6 +17,7 @@ output: out
 
 SAME_MEANING = {
     "windows": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "carriage returns": PLAIN.replace("\n", "\r").encode(),
     "utf-16": PLAIN.encode("utf-16"),
     "markers": f"# note\n---\n{PLAIN}...\n---\n".encode(),
     "no last newline": PLAIN.strip().encode(),
@@ -51,6 +52,7 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in rang
         (PLAIN + "model: other.onnx\n", ["session.yaml:11", "model", "duplicate"]),
         (PLAIN.replace("  batch_size", "\tbatch_size"), ["session.yaml:4", "tab"]),
         (PLAIN.replace("  train", "\ttrain"), ["session.yaml:3", "tab"]),
+        (PLAIN.replace("size: 4", "size:\u00a04"), ["session.yaml:4", "no-break space"]),
         (PLAIN.replace("size: 4", "size: 0"), ["session.yaml:4", "data.batch_size", "at least 1"]),
         (PLAIN.replace("epochs: 2", "epochs: 2.5"), ["session.yaml:9", "train.epochs", "2.5"]),
         (PLAIN.replace("epochs: 2", "epochs: [2]"), ["session.yaml:9", "train.epochs"]),
