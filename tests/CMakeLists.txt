@@ -4,7 +4,7 @@ include(GoogleTest)
 # Tests do little work, so a quick build is worth more than the optimizer.
 string(REPLACE "-O2" "-O0" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
-file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(tenon_tests ${sources})
 target_link_libraries(tenon_tests PRIVATE tenon_frontend GTest::gmock GTest::gtest_main)
 add_dependencies(tenon_tests tenon_runtime)

@@ -1,0 +1,27 @@
+import gzip
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import yaml
+
+from support import ROOT, cli
+
+EXAMPLE = ROOT / "configs/fashion_lstm.yaml"
+
+
+def test_the_example_reaches_86_percent_and_onnxruntime_agrees(tmp_path):
+    cli("train", EXAMPLE, cwd=tmp_path)
+    output = tmp_path / "runs/fashion_lstm"
+    accuracy = json.loads((output / "metrics.jsonl").read_text().splitlines()[-1])["val_accuracy"]
+    assert accuracy >= 0.86
+    assert json.loads(cli("eval", EXAMPLE, "--json", cwd=tmp_path).stdout)["val_accuracy"] == accuracy
+
+    files = yaml.safe_load(EXAMPLE.read_text())["data"]["validation"]
+    with gzip.open(files["image"]) as images, gzip.open(files["label"]) as labels:
+        image = np.frombuffer(images.read(), np.uint8, offset=16).reshape(-1, 28, 28)
+        label = np.frombuffer(labels.read(), np.uint8, offset=8)
+    (logits,) = onnxruntime.InferenceSession(output / "model.onnx").run(None, {"image": image})
+    # Rounding may decide a near tie the other way.
+    assert (logits.argmax(axis=1) == label).mean() == pytest.approx(accuracy, abs=2.5e-4)
