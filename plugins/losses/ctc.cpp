@@ -145,19 +145,6 @@ Values session_ctc(Rule& node) {
   return session_outputs(node, sum(mean ? per_label(node, losses) : losses), count_of(losses));
 }
 
-/// The gradient that the op gives is already that of the logits, so a LogSoftmax before it has nothing to add.
-Values absorb_log_softmax(Rule& node) {
-  const Node log_softmax = node.input(scores_input).producer("LogSoftmax");
-  if (!log_softmax || node.attribute<bool>("softmax") || !node.input(scores_input).used_once()) return {};
-  const auto axis = log_softmax.attribute<int64_t>("axis");
-  if (axis != 2 && axis != -1) return {};
-  Values inputs = node.inputs();
-  inputs[scores_input] = log_softmax.input(0);
-  Attributes attributes = node.attributes({"softmax"});
-  attributes.emplace_back("softmax", true);
-  return emit(2, "ai.tenon.CtcLosses", inputs, attributes);
-}
-
 }  // namespace
 
 TENON_OPS(pack) {
@@ -176,8 +163,8 @@ TENON_OPS(pack) {
       .attribute("softmax", 0)
       .shape(ctc_shape)
       .gradient(ctc_gradient)
+      .expansion(expand_ctc_losses)
       .kernel<float, double>([](Prepare& p, auto zero) -> Run { return CtcKernel<decltype(zero)>(p); });
-  pack.rewrite("absorb a LogSoftmax", "ai.tenon.CtcLosses", Stage::recognize, absorb_log_softmax);
 
   graphcore_loss(pack, "Ctc")
       .doc("Minus the log probability of all alignments that collapse to each target, and its gradient by the logits.")

@@ -20,6 +20,9 @@ inline void check_blank(const AttributeReader& node, Dim classes) {
           ", which is out of range for ", classes, " classes");
 }
 
+/// ai.tenon.CtcLosses in standard ops.
+Values expand_ctc_losses(Rule& node);
+
 /// Adds what a session's CTC loss and its metric take besides the logits and the target.
 inline Op with_ctc_lengths(Op op) {
   return op.input("input_lengths", integers).input("target_lengths", integers).attribute("blank", 0);
