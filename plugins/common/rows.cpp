@@ -1,8 +1,8 @@
 #include "plugins/common/rows.hpp"
 
+#include <atomic>
 #include <cstring>
-
-#include "tenon/sdk/threads.hpp"
+#include <limits>
 
 #define HWY_TARGET_INCLUDE "plugins/common/rows.cpp"
 #include "plugins/common/simd-inl.hpp"
@@ -41,7 +41,7 @@ void combine_entries(const RowPairs& pairs, const int64_t* entries, int64_t coun
   }
   for (int64_t k = 0; k < count; ++k) {
     const int64_t later = entries[std::min(k + rows_ahead, count - 1)];
-    prefetch_row(updates + later * width, width * sizeof(T));
+    prefetch_row<true>(updates + later * width, width * sizeof(T));
     prefetch_row(rows + positions[later] * width, width * sizeof(T));
     combine_row<combine>(rows + positions[entries[k]] * width, updates + entries[k] * width, width);
   }
@@ -70,9 +70,13 @@ constexpr int64_t thread_bytes = 65536;
 /// Looking a row up costs about as much as moving this many bytes.
 constexpr int64_t lookup_bytes = 16;
 /// Entries are picked out in batches that stay in the L1 cache.
-constexpr int64_t batch_entries = 1024;
+constexpr int64_t batch_entries = 2048;
 
-using Combiner = void (*)(const RowPairs&, const int64_t* entries, int64_t count, const void* list, void* table);
+/// A list that is larger than the caches, and several times its table's size, is worth scattering in halves.
+constexpr size_t halved_bytes = size_t{16} << 20;
+constexpr int64_t halved_ratio = 4;
+
+using Combiner = RowScatter::Combiner;
 
 Combiner choose_combiner(Combine combine, DType dtype) {
   Combiner chosen = nullptr;
@@ -107,6 +111,20 @@ void scatter_range(const RowPairs& pairs, Combiner combiner, int64_t first, int6
   }
 }
 
+void fill_identity_range(DType dtype, Combine combine, std::byte* to, int64_t count) {
+  if (combine == Combine::replace || combine == Combine::add) {
+    std::memset(to, 0, count * size_of(dtype));
+    return;
+  }
+  dispatch<float, double, int64_t, uint64_t>(dtype, [&](auto identity) {
+    using Limits = std::numeric_limits<decltype(identity)>;
+    if (combine == Combine::multiply) identity = 1;
+    if (combine == Combine::min) identity = Limits::has_infinity ? Limits::infinity() : Limits::max();
+    if (combine == Combine::max) identity = Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
+    std::fill_n(reinterpret_cast<decltype(identity)*>(to), count, identity);
+  });
+}
+
 template <class T>
 void gather_elements(const int64_t* positions, int64_t count, const std::byte* table, std::byte* list) {
   for (int64_t e = 0; e < count; ++e) std::memcpy(list + e * sizeof(T), table + positions[e] * sizeof(T), sizeof(T));
@@ -133,15 +151,23 @@ void for_stretches(int64_t begin, int64_t end, int64_t length, F f) {
 
 }  // namespace
 
-void check_indices(TensorView indices, int64_t size, int64_t* positions, Negative negative) {
-  parallel_for(indices.count(), thread_bytes / sizeof(int64_t), [&](int64_t begin, int64_t end) {
-    const int64_t* given = indices.raw<int64_t>();
-    if (indices.dtype() != DType::int64) {
-      load_as(indices.dtype(), indices.raw() + begin * size_of(indices.dtype()), end - begin, positions + begin);
-      given = positions;
-    }
-    for (int64_t i = begin, limit = size; i < end; ++i) positions[i] = checked_index(given[i], limit, negative);
+const int64_t* check_indices(TensorView indices, int64_t size, int64_t* buffer, Negative negative) {
+  constexpr int64_t grain = thread_bytes / sizeof(int64_t);
+  if (indices.dtype() == DType::int64) {
+    const auto* given = indices.raw<int64_t>();
+    std::atomic<bool> are_positions = true;
+    parallel_for(indices.count(), grain, [&](int64_t begin, int64_t end) {
+      uint64_t signs = 0;  // of the distances to both ends of the axis
+      for (int64_t i = begin; i < end; ++i) signs |= given[i] | (size - 1 - static_cast<uint64_t>(given[i]));
+      if (static_cast<int64_t>(signs) < 0) are_positions = false;
+    });
+    if (are_positions) return given;
+  }
+  parallel_for(indices.count(), grain, [&](int64_t begin, int64_t end) {
+    load_as(indices.dtype(), indices.raw() + begin * size_of(indices.dtype()), end - begin, buffer + begin);
+    for (int64_t i = begin, limit = size; i < end; ++i) buffer[i] = checked_index(buffer[i], limit, negative);
   });
+  return buffer;
 }
 
 void gather_rows(const RowPairs& pairs, TensorView table, TensorView list) {
@@ -158,10 +184,24 @@ void gather_rows(const RowPairs& pairs, TensorView table, TensorView list) {
   });
 }
 
-// Each thread owns a range of rows and picks out their entries, so nothing is locked or summed twice.
-void scatter_rows(const RowPairs& pairs, Combine combine, TensorView list, TensorView table) {
+void fill_identity(TensorView table, Combine combine) {
+  const int64_t size = size_of(table.dtype());
+  parallel_for(table.count(), thread_bytes / size, [&](int64_t begin, int64_t end) {
+    fill_identity_range(table.dtype(), combine, table.raw() + begin * size, end - begin);
+  });
+}
+
+RowScatter::RowScatter(const Prepare& p, Combine combine, TypeView list, TypeView table)
+    : combine_(combine), combiner_(choose_combiner(combine, table.dtype())) {
+  if (combine != Combine::replace && list.bytes() >= halved_bytes && list.count() >= halved_ratio * table.count()) {
+    spare_ = p.scratch<std::byte>(static_cast<int64_t>(table.bytes()));
+  }
+}
+
+// Each thread owns a range of rows and picks out their entries, so nothing is locked.
+void RowScatter::operator()(const Call& call, const RowPairs& pairs, TensorView list, TensorView table) const {
   if (list.count() == 0) return;
-  const Combiner combiner = choose_combiner(combine, table.dtype());
+  if (spare_ && pairs.outer == 1) return scatter_halves(pairs, list, table, (*spare_)(call));
   const int64_t row_bytes = pairs.width * size_of(table.dtype());
   const int64_t shares = ceil_div(pairs.outer * pairs.count * (row_bytes + lookup_bytes), thread_bytes);
   const int64_t rows = pairs.outer * pairs.rows;
@@ -169,9 +209,31 @@ void scatter_rows(const RowPairs& pairs, Combine combine, TensorView list, Tenso
   std::byte* to = table.raw();
   parallel_for(rows, std::max<int64_t>(rows / shares, 1), [&](int64_t begin, int64_t end) {
     for_stretches(begin, end, pairs.rows, [&](int64_t outer, int64_t first, int64_t last) {
-      scatter_range(pairs, combiner, first, last, from + outer * pairs.count * row_bytes,
+      scatter_range(pairs, combiner_, first, last, from + outer * pairs.count * row_bytes,
                     to + outer * pairs.rows * row_bytes);
     });
+  });
+}
+
+// Picking entries out of a list costs nearly as much memory traffic as reading all of it. So each half of the list
+// goes into a table of its own, and a thread reads only one half.
+void RowScatter::scatter_halves(const RowPairs& pairs, TensorView list, TensorView table, std::byte* spare) const {
+  const int64_t size = size_of(table.dtype());
+  const int64_t row_bytes = pairs.width * size;
+  const int64_t middle = pairs.count / 2;
+  parallel_for(2 * pairs.rows, 1, [&](int64_t begin, int64_t end) {
+    for_stretches(begin, end, pairs.rows, [&](int64_t half, int64_t first, int64_t last) {
+      if (half == 1)
+        fill_identity_range(table.dtype(), combine_, spare + first * row_bytes, (last - first) * pairs.width);
+      const RowPairs part{pairs.positions + half * middle, half == 0 ? middle : pairs.count - middle, pairs.rows,
+                          pairs.width};
+      scatter_range(part, combiner_, first, last, list.raw() + half * middle * row_bytes,
+                    half == 0 ? table.raw() : spare);
+    });
+  });
+  parallel_for(table.count(), thread_bytes / size, [&](int64_t begin, int64_t end) {
+    const int64_t only = 0;  // the range is one wide row
+    combiner_({&only, 1, 1, end - begin}, &only, 1, spare + begin * size, table.raw() + begin * size);
   });
 }
 

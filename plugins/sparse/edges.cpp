@@ -140,12 +140,11 @@ Run prepare_edge_dot(Prepare& p) {
   const auto a_rows = p.scratch<int64_t>(edges);
   const auto b_rows = p.scratch<int64_t>(edges);
   return [=](Call& call) {
-    check_indices(call.input(2), call.input(0).size(0), a_rows(call));
-    check_indices(call.input(3), call.input(1).size(0), b_rows(call));
+    const int64_t* i = check_indices(call.input(2), call.input(0).size(0), a_rows(call));
+    const int64_t* j = check_indices(call.input(3), call.input(1).size(0), b_rows(call));
     parallel_for(edges, edge_grain(width), [&](int64_t begin, int64_t end) {
       const auto dot = TENON_DISPATCH(dot_edges);
-      dot(call.in<float>(0), call.in<float>(1), a_rows(call) + begin, b_rows(call) + begin, width, end - begin,
-          call.out<float>(0) + begin);
+      dot(call.in<float>(0), call.in<float>(1), i + begin, j + begin, width, end - begin, call.out<float>(0) + begin);
     });
   };
 }

@@ -60,10 +60,10 @@ void scatter_elements_gradient(Gradient& g) {
 template <class Pairs>
 Run prepare_scatter(Prepare& p, Pairs pairs) {
   p.may_overwrite(0, 0);
-  return [pairs, combine = reduction_of(p)](Call& call) {
+  return [pairs, scatter = RowScatter(p, reduction_of(p), p.input(2), p.output(0))](Call& call) {
     const RowPairs rows = pairs(call, call.input(1));
     copy_tensor(call.output(0), call.input(0));
-    scatter_rows(rows, combine, call.input(2), call.output(0));
+    scatter(call, rows, call.input(2), call.output(0));
   };
 }
 

@@ -72,8 +72,7 @@ ElementPairs::ElementPairs(const Prepare& p, const Shape& indices, const Shape& 
 }
 
 RowPairs ElementPairs::operator()(const Call& call, TensorView indices, Negative negative) const {
-  int64_t* checked = checked_(call);
-  check_indices(indices, axis_size_, checked, negative);
+  const int64_t* checked = check_indices(indices, axis_size_, checked_(call), negative);
   RowPairs pairs = pairs_;
   pairs.positions = walk_ ? positions_(call) : checked;
   if (!walk_) return pairs;

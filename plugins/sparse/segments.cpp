@@ -1,6 +1,4 @@
 // Graphcore's reductions by index, and its grouped gather.
-#include <limits>
-
 #include "plugins/common/strided_copy.hpp"
 #include "plugins/sparse/scatter.hpp"
 
@@ -108,18 +106,6 @@ Values expand_scatter_reduce(Rule& r) {
   return scatter_broadcast(start, indices, data, axis, combine);
 }
 
-/// Fills a table with what changes nothing when it is combined.
-void fill_identity(TensorView table, Combine combine) {
-  if (combine == Combine::replace || combine == Combine::add) return fill_tensor(table);
-  dispatch<float, double, int64_t, uint64_t>(table.dtype(), [&](auto identity) {
-    using Limits = std::numeric_limits<decltype(identity)>;
-    if (combine == Combine::multiply) identity = 1;
-    if (combine == Combine::min) identity = Limits::has_infinity ? Limits::infinity() : Limits::max();
-    if (combine == Combine::max) identity = Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
-    fill_tensor(table, &identity);
-  });
-}
-
 void zero_unreached_rows(RowPairs pairs, bool* reached, TensorView table) {
   std::fill_n(reached, pairs.rows, false);
   for (int64_t e = 0; e < pairs.count; ++e) reached[pairs.positions[e]] = true;
@@ -135,6 +121,7 @@ Run prepare_scatter_reduce(Prepare& p) {
   const Combine combine = reduction_of(p);
   const ElementPairs element_pairs(p, aligned_sizes(p, p.input(1).shape()), p.input(0).shape(), p.output(0).shape(),
                                    grouped_axis(p, p.input(0).rank()));
+  const RowScatter scatter(p, combine, p.input(0), p.output(0));
   const bool zeroes_unreached = !p.input(2) && (combine == Combine::max || combine == Combine::min);
   const auto reached = p.scratch<bool>(zeroes_unreached ? element_pairs.rows() : 0);
   if (p.input(2)) p.may_overwrite(0, 2);
@@ -146,7 +133,7 @@ Run prepare_scatter_reduce(Prepare& p) {
     } else {
       fill_identity(y, combine);
     }
-    scatter_rows(pairs, combine, call.input(0), y);
+    scatter(call, pairs, call.input(0), y);
     if (zeroes_unreached) zero_unreached_rows(pairs, reached(call), y);
   };
 }

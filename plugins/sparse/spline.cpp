@@ -120,8 +120,7 @@ struct Weighting {
         scratch(p.scratch<int64_t>(edges * functions)) {}
 
   const int64_t* indices(const Call& call) const {
-    check_indices(call.input(3), matrices, scratch(call), Negative::refused);
-    return scratch(call);
+    return check_indices(call.input(3), matrices, scratch(call), Negative::refused);
   }
 
   /// The grain for splitting the work into `parts`.

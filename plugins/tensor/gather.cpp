@@ -20,9 +20,8 @@ class Lookup {
         positions_(p.scratch<int64_t>(pairs_.count)) {}
 
   RowPairs operator()(const Call& call) const {
-    check_indices(call.input(1), pairs_.rows, positions_(call));
     RowPairs pairs = pairs_;
-    pairs.positions = positions_(call);
+    pairs.positions = check_indices(call.input(1), pairs_.rows, positions_(call));
     return pairs;
   }
 
@@ -55,9 +54,11 @@ Values expand_gather_grad(Rule& r) {
 }
 
 Run prepare_gather_grad(Prepare& p) {
-  return [lookup = Lookup(p, p.output(0))](Call& call) {
+  const Lookup lookup(p, p.output(0));
+  const RowScatter scatter(p, Combine::add, p.input(0), p.output(0));
+  return [=](Call& call) {
     fill_tensor(call.output(0));
-    scatter_rows(lookup(call), Combine::add, call.input(0), call.output(0));
+    scatter(call, lookup(call), call.input(0), call.output(0));
   };
 }
 

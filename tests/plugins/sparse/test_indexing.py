@@ -165,6 +165,18 @@ def test_scatter_reduce_is_the_same_on_any_number_of_threads(reduction, width):
         assert_close(op.run(threads=threads)[0], reduced(data, indices, 2001, 0, reduction), 0)
 
 
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_a_list_that_is_larger_than_the_caches(reduction):
+    data, indices = random(16401, 256, low=0.9, high=1.1), indices_below(40, 16401)
+    start = random(41, 256)
+    expected = [REDUCTIONS[reduction].reduce([row, *data[indices == k]], dtype=float) for k, row in enumerate(start)]
+    op = Op("ScatterND", start, indices[:, None], data, reduction=reduction)
+    first = op.run(threads=1)[0]
+    assert_close(first, np.array(expected))
+    for threads in (2, 3):
+        assert_close(op.run(threads=threads)[0], first, 0)
+
+
 @pytest.mark.parametrize("axis", [1, -1])
 def test_grouped_gather(axis):
     data, indices = random(2, 4, 4), indices_below(4, 2, 3, 2, dtype=np.uint32)
