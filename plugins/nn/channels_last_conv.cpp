@@ -124,18 +124,15 @@ void conv_gradient(Gradient& g) {
   if (g.needs(2)) g.set(2, sum_like(dy, g.input(2)));
 }
 
-/// Winograd's transformed filters are 4 times as large, and its transforms cost as much as some 32 channels do.
 bool suits_winograd(const Rule& conv, const Shape& filter) {
-  constexpr int64_t min_channels = 16;
-  constexpr int64_t min_pixels = 128;          // with fewer, loading the filters takes longer than using them
   constexpr int64_t max_blind_size = 1 << 16;  // of inputs * outputs, while the image's size is not known
   if (filter.slice(2) != Shape{3, 3} || conv.attribute<int64_t>("group") != 1) return false;
   if (!is_all_ones(conv, "strides") || !is_all_ones(conv, "dilations")) return false;
-  if (std::min(filter[0], filter[1]) < min_channels) return false;
+  if (std::min(filter[0], filter[1]) < winograd_min_channels) return false;
   const Dims output = conv.output(0).dims();
   if (output[1] == 1 || output[2] == 1) return false;
   const Dim pixels = output.product(output[0].known() ? 0 : 1, 3);
-  return pixels.known() ? pixels.raw() >= min_pixels : filter[0] * filter[1] <= max_blind_size;
+  return pixels.known() ? pixels.raw() >= winograd_min_pixels : filter[0] * filter[1] <= max_blind_size;
 }
 
 /// The method that the node names, which must fit its filter.
@@ -156,10 +153,8 @@ int64_t packed_size_of(const AttributeReader& node, const Dims& filter) {
 Run prepare_packed_conv(Prepare& p) {
   Convolution conv = convolution_of(p);
   conv.activation = read_activation(p, "activation");
-  for (const WindowAxis& axis : conv.window.axes()) {
-    require(!p.attribute<bool>("winograd") || axis.stride * axis.dilation == 1,
-            "winograd needs strides and dilations of 1");
-  }
+  require(!p.attribute<bool>("winograd") || winograd_can_run(conv.window, conv.filter),
+          "winograd needs strides and dilations of 1");
   const ConvMethod method = method_of(p, filter_dims(p));
   return [=](Call& call) {
     method.run(conv, {call.in<float>(0), call.in<float>(1), call.in<float>(2), call.in<float>(3), call.out<float>(0)});

@@ -71,6 +71,11 @@ const ConvMethod& product_method();
 const ConvMethod& depthwise_method();
 /// For 3 x 3 filters in one group, with strides and dilations of 1. It needs a quarter of the multiplications.
 const ConvMethod& winograd_method();
+bool winograd_can_run(const Window& window, const FilterShape& filter);
+/// With fewer inputs or outputs, its transforms cost more than they save.
+inline constexpr int64_t winograd_min_channels = 16;
+/// With fewer outputs, loading its filters, which are 4 times as large, takes longer than using them.
+inline constexpr int64_t winograd_min_pixels = 128;
 
 /// The product method for some output pixels, on the calling thread.
 void convolve_pixels(const Convolution& conv, const ConvOperands& in, Span pixels);
@@ -79,6 +84,9 @@ void convolve_depthwise_pixels(const Convolution& conv, const ConvOperands& in, 
 
 /// Adds what some output pixels give to the gradient of depthwise filters, held as [taps, channels].
 void add_depthwise_filter_gradient(const Convolution& conv, Span pixels, const float* x, const float* dy, float* sums);
+
+/// Writes the filter gradient as the sum of `parts` arrays [taps, inputs, outputs], for at least as many tiles.
+void winograd_filter_gradient(const Convolution& conv, const float* x, const float* dy, int64_t parts, float* sums);
 
 int64_t filter_gradient_scratch_size(const Convolution& conv);
 void filter_gradient(const Convolution& conv, const float* x, const float* dy, float* dfilter, float* scratch);

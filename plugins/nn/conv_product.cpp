@@ -206,6 +206,21 @@ void add_filter_gradient(const Convolution& conv, const Patches& patches, Span p
   }
 }
 
+void sum_parts(const Convolution& conv, const GradientPlan& plan, const float* x, const float* dy, float* scratch) {
+  const bool is_large = std::min(conv.filter.inputs, conv.filter.outputs) >= winograd_min_channels &&
+                        conv.pixels() >= winograd_min_pixels;
+  if (is_large && winograd_can_run(conv.window, conv.filter)) {
+    return winograd_filter_gradient(conv, x, dy, plan.parts, scratch);
+  }
+  parallel_for(plan.parts, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t part = begin; part < end; ++part) {
+      const Span pixels{conv.pixels() * part / plan.parts, conv.pixels() * (part + 1) / plan.parts};
+      std::fill_n(scratch + part * plan.size, plan.size, 0.0F);
+      add_filter_gradient(conv, plan.patches, pixels, x, dy, scratch + part * plan.size);
+    }
+  });
+}
+
 }  // namespace
 
 const ConvMethod& product_method() {
@@ -225,13 +240,7 @@ int64_t filter_gradient_scratch_size(const Convolution& conv) {
 
 void filter_gradient(const Convolution& conv, const float* x, const float* dy, float* dfilter, float* scratch) {
   const GradientPlan plan(conv);
-  parallel_for(plan.parts, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t part = begin; part < end; ++part) {
-      const Span pixels{conv.pixels() * part / plan.parts, conv.pixels() * (part + 1) / plan.parts};
-      std::fill_n(scratch + part * plan.size, plan.size, 0.0F);
-      add_filter_gradient(conv, plan.patches, pixels, x, dy, scratch + part * plan.size);
-    }
-  });
+  sum_parts(conv, plan, x, dy, scratch);
 
   const FilterShape& filter = conv.filter;
   const int64_t outputs = filter.output_channels();

@@ -17,9 +17,14 @@ namespace {
 constexpr int side = 4;
 constexpr int span = side + 2;
 constexpr int points = span * span;
+/// The filter gradient is summed in squares of this many inputs and outputs, which stay in cache.
+constexpr int64_t gradient_channels = 64;
 // These round several times less than the usual 1 and 2.
 constexpr float p = 0.625F;
 constexpr float q = 1.5F;
+
+/// What makes the Lagrange polynomial of +-point 1 there.
+constexpr float norm(float point, float other) { return 1 / (2 * point * point * (point * point - other * other)); }
 
 /// One dimension of B'.
 HWY_INLINE void transform_input(const Vec (&x)[span], Vec (&out)[span]) {
@@ -41,10 +46,9 @@ HWY_INLINE void transform_input(const Vec (&x)[span], Vec (&out)[span]) {
 /// One dimension of G.
 HWY_INLINE void transform_filter(const Vec (&w)[3], Vec (&out)[span]) {
   const auto pair = [&](int i, float point, float other) HWY_ATTR {
-    const Vec norm = splat(1 / (2 * point * point * (point * point - other * other)));
     const Vec even = hn::MulAdd(splat(point * point), w[2], w[0]);
-    out[i] = hn::MulAdd(splat(point), w[1], even) * norm;
-    out[i + 1] = hn::NegMulAdd(splat(point), w[1], even) * norm;
+    out[i] = hn::MulAdd(splat(point), w[1], even) * splat(norm(point, other));
+    out[i + 1] = hn::NegMulAdd(splat(point), w[1], even) * splat(norm(point, other));
   };
   out[0] = w[0] * splat(1 / (p * p * q * q));
   pair(1, p, q);
@@ -60,6 +64,28 @@ HWY_INLINE void transform_output(const Vec (&m)[span], Vec (&out)[side]) {
   out[1] = hn::MulAdd(splat(p), odd[0], splat(q) * odd[1]);
   out[2] = hn::MulAdd(splat(p * p), even[0], splat(q * q) * even[1]);
   out[3] = hn::MulAdd(splat(p * p * p), odd[0], hn::MulAdd(splat(q * q * q), odd[1], m[5]));
+}
+
+/// One dimension of A, the adjoint of transform_output.
+HWY_INLINE void transform_gradient(const Vec (&dy)[side], Vec (&out)[span]) {
+  const auto pair = [&](int i, float point) HWY_ATTR {
+    const Vec even = hn::MulAdd(splat(point * point), dy[2], dy[0]);
+    const Vec odd = hn::MulAdd(splat(point * point), dy[3], dy[1]);
+    out[i] = hn::MulAdd(splat(point), odd, even);
+    out[i + 1] = hn::NegMulAdd(splat(point), odd, even);
+  };
+  out[0] = dy[0];
+  pair(1, p);
+  pair(3, q);
+  out[5] = dy[3];
+}
+
+/// One dimension of G', the adjoint of transform_filter.
+HWY_INLINE void transform_filter_gradient(const Vec (&m)[span], Vec (&out)[3]) {
+  const Vec even[] = {(m[1] + m[2]) * splat(norm(p, q)), (m[3] + m[4]) * splat(norm(q, p))};
+  out[0] = hn::MulAdd(m[0], splat(1 / (p * p * q * q)), even[0] + even[1]);
+  out[1] = hn::MulAdd(m[1] - m[2], splat(p * norm(p, q)), (m[3] - m[4]) * splat(q * norm(q, p)));
+  out[2] = hn::MulAdd(splat(p * p), even[0], hn::MulAdd(splat(q * q), even[1], m[5]));
 }
 
 /// Applies a transform along both axes of a square that read(row, column) gives, and calls write(row, column, result).
@@ -142,25 +168,41 @@ struct Transformed {
   float* data = nullptr;
 };
 
-void load_tile(const Convolution& conv, const Tiling& tiling, int64_t tile, const float* x, float* to, int64_t stride) {
-  const int64_t channels = conv.filter.inputs;
-  const float* padding = conv.zeros.data();
-  const auto [image, top, left] = tiling.corner(tile);
-  const float* pixels[span][span];
-  for (int i = 0; i < span; ++i) {
-    const int64_t row = tiling.rows.source(top, i);
-    for (int j = 0; j < span; ++j) {
-      const int64_t column = tiling.columns.source(left, j);
-      const bool inside = row >= 0 && row < tiling.rows.input && column >= 0 && column < tiling.columns.input;
-      pixels[i][j] =
-          inside ? x + ((image * tiling.rows.input + row) * tiling.columns.input + column) * channels : padding;
+/// Some channels of a batch of images.
+struct Images {
+  const float* data;
+  int64_t height, width, channels;
+  Span wanted;
+};
+
+/// Transforms the square of pixels at a corner, which may reach outside the image.
+template <int Size, void Transform(const Vec (&)[Size], Vec (&)[span])>
+void load_tile(const Images& images, Tiling::Corner corner, const float* padding, float* to, int64_t stride) {
+  const float* pixels[Size][Size];
+  for (int i = 0; i < Size; ++i) {
+    const int64_t row = corner.row + i;
+    for (int j = 0; j < Size; ++j) {
+      const int64_t column = corner.column + j;
+      const bool inside = row >= 0 && row < images.height && column >= 0 && column < images.width;
+      const int64_t pixel = (corner.image * images.height + row) * images.width + column;
+      pixels[i][j] = inside ? images.data + pixel * images.channels + images.wanted.begin : padding;
     }
   }
-  for_vectors(channels, [&](int64_t c, auto part) HWY_ATTR {
-    transform_both_axes<span, span, transform_input>(
+  for_vectors(images.wanted.size(), [&](int64_t c, auto part) HWY_ATTR {
+    transform_both_axes<Size, span, Transform>(
         [&](int row, int column) HWY_ATTR { return part.load(pixels[row][column] + c); },
         [&](int row, int column, Vec result) HWY_ATTR { store(result, to + (row * span + column) * stride + c); });
   });
+}
+
+void load_inputs(const Convolution& conv, const Tiling& tiling, Span tiles, const float* x, Span channels,
+                 const Transformed& to) {
+  const Images images{x, tiling.rows.input, tiling.columns.input, conv.filter.inputs, channels};
+  for (int64_t i = 0; i < tiles.size(); ++i) {
+    const auto [image, row, column] = tiling.corner(tiles.begin + i);
+    load_tile<span, transform_input>(images, {image, tiling.rows.source(row), tiling.columns.source(column)},
+                                     conv.zeros.data(), to.at(i), to.point_stride);
+  }
 }
 
 void store_tile(const Convolution& conv, const ConvOperands& in, const Tiling& tiling, int64_t tile, Span outputs,
@@ -206,10 +248,8 @@ void convolve_block(const Convolution& conv, const ConvOperands& in, const Tilin
   inputs.data = thread_workspace<float>(inputs.size() + products.size());
   products.data = inputs.data + inputs.size();
   const float** rows = thread_workspace<const float*>(tiles.size());
-  for (int64_t i = 0; i < tiles.size(); ++i) {
-    load_tile(conv, tiling, tiles.begin + i, in.x, inputs.at(i), inputs.point_stride);
-    rows[i] = inputs.at(i);
-  }
+  for (int64_t i = 0; i < tiles.size(); ++i) rows[i] = inputs.at(i);
+  load_inputs(conv, tiling, tiles, in.x, {0, filter.inputs}, inputs);
   const auto filter_at = [&](int point) {
     return in.packed_filter + point * matrix_size(filter) + outputs.begin * filter.inputs;
   };
@@ -237,6 +277,68 @@ void convolve(const Convolution& conv, const ConvOperands& in) {
                 std::cref(part));
 }
 
+/// The filter gradient is G' (the sum over the tiles of (B' x B) o (A dy A')) G. This writes what some tiles give to
+/// some inputs and outputs of `sums`, which is [taps, inputs, outputs].
+void sum_filter_gradient(const Convolution& conv, const float* x, const float* dy, Span tiles, Span inputs,
+                         Span outputs, float* sums) {
+  constexpr int64_t block = 6 * tile_rows;
+  static constexpr float padding[gradient_channels] = {};
+  const Tiling tiling(conv);
+  const Images gradients{dy, tiling.rows.output, tiling.columns.output, conv.filter.outputs, outputs};
+  Transformed left(block, inputs.size());
+  Transformed right(block, outputs.size());
+  Transformed total(inputs.size(), outputs.size());
+  left.data = thread_workspace<float>(left.size() + right.size() + total.size());
+  right.data = left.data + left.size();
+  total.data = right.data + right.size();
+  for (int64_t first = tiles.begin, last = 0; first < tiles.end; first = last) {
+    last = block_end({first, tiles.end}, block);
+    load_inputs(conv, tiling, {first, last}, x, inputs, left);
+    for (int64_t tile = first; tile < last; ++tile) {
+      load_tile<side, transform_gradient>(gradients, tiling.corner(tile), padding, right.at(tile - first),
+                                          right.point_stride);
+    }
+    for (int point = 0; point < points; ++point) {
+      multiply_serial({inputs.size(),
+                       total.row_stride,
+                       last - first,
+                       {left.at(0, point), 1, left.row_stride},
+                       {right.at(0, point), right.row_stride},
+                       total.at(0, point),
+                       total.row_stride,
+                       first > tiles.begin});
+    }
+  }
+  const int64_t tap_stride = conv.filter.inputs * conv.filter.outputs;
+  for (int64_t i = 0; i < inputs.size(); ++i) {
+    float* to = sums + (inputs.begin + i) * conv.filter.outputs + outputs.begin;
+    for_vectors(outputs.size(), [&](int64_t c, auto part) HWY_ATTR {
+      transform_both_axes<span, 3, transform_filter_gradient>(
+          [&](int row, int column) HWY_ATTR { return load(total.at(i, row * span + column) + c); },
+          [&](int row, int column, Vec result)
+              HWY_ATTR { part.store(result, to + (3 * row + column) * tap_stride + c); });
+    });
+  }
+}
+
+void sum_filter_gradients(const Convolution& conv, const float* x, const float* dy, int64_t parts, float* sums) {
+  const FilterShape& filter = conv.filter;
+  const int64_t tiles = Tiling(conv).count;
+  const int64_t down = ceil_div(filter.inputs, gradient_channels);
+  const int64_t across = ceil_div(filter.outputs, gradient_channels);
+  const auto channels = [](int64_t index, int64_t count) {
+    return Span{index * gradient_channels, std::min((index + 1) * gradient_channels, count)};
+  };
+  parallel_for(parts * down * across, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t part = task / (down * across);
+      sum_filter_gradient(conv, x, dy, {tiles * part / parts, tiles * (part + 1) / parts},
+                          channels(task / across % down, filter.inputs), channels(task % across, filter.outputs),
+                          sums + part * filter.taps * filter.inputs * filter.outputs);
+    }
+  });
+}
+
 constexpr ConvMethod method{[](const FilterShape& filter) { return points * matrix_size(filter); }, pack_filter,
                             convolve};
 
@@ -246,6 +348,15 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace tenon {
+
+bool winograd_can_run(const Window& window, const FilterShape& filter) {
+  const auto fits = [](const WindowAxis& axis) { return axis.size == 3 && axis.stride == 1 && axis.dilation == 1; };
+  return filter.groups == 1 && window.axes().size() == 2 && fits(window.axes()[0]) && fits(window.axes()[1]);
+}
+
+void winograd_filter_gradient(const Convolution& conv, const float* x, const float* dy, int64_t parts, float* sums) {
+  TENON_DISPATCH(sum_filter_gradients)(conv, x, dy, parts, sums);
+}
 
 const ConvMethod& winograd_method() { return *TENON_DISPATCH(method); }
 

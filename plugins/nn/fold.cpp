@@ -117,19 +117,24 @@ void unfold(const Window& window, Span pixels, const std::byte* x, int64_t pixel
   const bool adjacent = axis.dilation == 1 && pixel_stride == length;
   const int64_t row_bytes = axis.size * length;
   window.for_lines(pixels.begin, pixels.end, [&](const Window::Line& line) {
-    for (int64_t column = line.columns.begin; column < line.columns.end; ++column, patches += patch_stride) {
-      const Span inside = axis.taps_inside(column);
-      for (int64_t row = 0; row < window.row_taps(); ++row) {
-        std::byte* to = patches + row * row_bytes;
-        if (line.sources[row] < 0 || inside.size() < axis.size) std::memset(to, 0, row_bytes);
-        if (line.sources[row] < 0) continue;
-        const int64_t step = adjacent ? inside.size() : 1;
-        for (int64_t tap = inside.begin; tap < inside.end; tap += step) {
-          const int64_t pixel = line.image_start + line.sources[row] + axis.source(column, tap);
-          copy_bytes(x + pixel * pixel_stride, step * length, to + tap * length);
+    for (int64_t row = 0; row < window.row_taps(); ++row) {
+      const int64_t width = line.sources[row] < 0 ? 0 : axis.input;
+      const std::byte* input = x + (line.image_start + std::max<int64_t>(line.sources[row], 0)) * pixel_stride;
+      std::byte* to = patches + row * row_bytes;
+      for (int64_t column = line.columns.begin; column < line.columns.end; ++column, to += patch_stride) {
+        const int64_t first = axis.source(column);
+        if (adjacent && first >= 0 && first + axis.size <= width) {
+          copy_bytes(input + first * length, row_bytes, to);
+          continue;
+        }
+        std::memset(to, 0, row_bytes);
+        const Span inside = axis.taps_within(column, 0, width);
+        for (int64_t tap = inside.begin; tap < inside.end; ++tap) {
+          copy_bytes(input + axis.source(column, tap) * pixel_stride, length, to + tap * length);
         }
       }
     }
+    patches += line.columns.size() * patch_stride;
   });
 }
 

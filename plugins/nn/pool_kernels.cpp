@@ -1,24 +1,25 @@
-// These are plain loops over the channels, which the compiler vectorizes for each target.
 #include "plugins/nn/pool_kernels.hpp"
 
 #include <limits>
+#include <type_traits>
 
 #define HWY_TARGET_INCLUDE "plugins/nn/pool_kernels.cpp"
-#include "plugins/common/simd-inl.hpp"
+#include "plugins/common/product-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace tenon::HWY_NAMESPACE {
 namespace {
 
-/// Channels are taken in runs of this length, which stay in registers.
-constexpr int64_t run = 32;
-
-/// Calls f(first channel, count), where the count is a constant for whole runs.
-template <class F>
+/// Calls f(tag, count, first channel) on runs of a constant count of vectors. Only floats are worth wide ones.
+template <class T, class F>
 HWY_INLINE void for_runs(Span channels, const F& f) {
   int64_t first = channels.begin;
-  for (; first + run <= channels.end; first += run) f(first, std::integral_constant<int64_t, run>());
-  if (first < channels.end) f(first, channels.end - first);
+  if constexpr (std::is_same_v<T, float> && lanes > 1) {
+    constexpr int run = 32 / lanes;
+    for (; first + run * lanes <= channels.end; first += run * lanes) f(df, std::integral_constant<int, run>(), first);
+    for (; first + lanes <= channels.end; first += lanes) f(df, std::integral_constant<int, 1>(), first);
+  }
+  for (; first < channels.end; ++first) f(hn::CappedTag<T, 1>(), std::integral_constant<int, 1>(), first);
 }
 
 /// What the sum over an output pixel's window is multiplied by.
@@ -49,17 +50,19 @@ template <class T, bool Maximum>
 void pool_pixels(const Pool& pool, Span pixels, const T* x, T* y) {
   const int64_t channels = pool.channels;
   for_outputs<T>(pool, pixels, [&](const Window::Line& line, int64_t column, int64_t output, T factor) HWY_ATTR {
-    for_runs({0, channels}, [&](int64_t first, auto count) HWY_ATTR {
-      T results[run];
-      for (int64_t c = 0; c < count; ++c) results[c] = Maximum ? -std::numeric_limits<T>::infinity() : 0;
+    for_runs<T>({0, channels}, [&](auto d, auto count, int64_t first) HWY_ATTR {
+      decltype(hn::Zero(d)) results[count];
+      unrolled<count>([&](int v)
+                          HWY_ATTR { results[v] = hn::Set(d, Maximum ? -std::numeric_limits<T>::infinity() : 0); });
       pool.window.for_taps(line, column, [&](int64_t /*tap*/, int64_t pixel) HWY_ATTR {
-        const T* from = x + pixel * channels + first;
-        for (int64_t c = 0; c < count; ++c) {
-          const T larger = from[c] > results[c] ? from[c] : results[c];
-          results[c] = !Maximum ? results[c] + from[c] : __builtin_isnan(from[c]) ? from[c] : larger;
-        }
+        unrolled<count>([&](int v) HWY_ATTR {
+          const auto given = hn::LoadU(d, x + pixel * channels + first + v * lanes);
+          results[v] = Maximum ? hn::IfThenElse(hn::Or(given > results[v], hn::IsNaN(given)), given, results[v])
+                               : results[v] + given;
+        });
       });
-      for (int64_t c = 0; c < count; ++c) y[output + first + c] = results[c] * factor;
+      unrolled<count>([&](int v)
+                          HWY_ATTR { hn::StoreU(results[v] * hn::Set(d, factor), d, y + output + first + v * lanes); });
     });
   });
 }
@@ -71,19 +74,22 @@ void unpool_image(const Pool& pool, int64_t image, Span slab, const T* x, const 
   window.clear(image, channels, slab, dx);
   const Span pixels{image * window.output_pixels(), (image + 1) * window.output_pixels()};
   for_outputs<T>(pool, pixels, [&](const Window::Line& line, int64_t column, int64_t output, T factor) HWY_ATTR {
-    for_runs(slab, [&](int64_t first, auto count) HWY_ATTR {
-      T left[run];  // of the gradient, to be given out
-      for (int64_t c = 0; c < count; ++c) left[c] = dy[output + first + c] * factor;
+    for_runs<T>(slab, [&](auto d, auto count, int64_t first) HWY_ATTR {
+      decltype(hn::Zero(d)) left[count];  // of the gradient, to be given out
+      unrolled<count>([&](int v)
+                          HWY_ATTR { left[v] = hn::LoadU(d, dy + output + first + v * lanes) * hn::Set(d, factor); });
       window.for_taps(line, column, [&](int64_t /*tap*/, int64_t pixel) HWY_ATTR {
-        const int64_t input = pixel * channels + first;
-        const int64_t length = count;
-#pragma GCC ivdep
-        for (int64_t c = 0; c < length; ++c) {
-          const T offered = left[c];
-          const bool takes = !Maximum || ((x[input + c] == y[output + first + c]) | __builtin_isnan(x[input + c]));
-          dx[input + c] += takes ? offered : 0;
-          left[c] = Maximum && takes ? 0 : offered;
-        }
+        unrolled<count>([&](int v) HWY_ATTR {
+          const int64_t input = pixel * channels + first + v * lanes;
+          auto taken = left[v];
+          if constexpr (Maximum) {
+            const auto given = hn::LoadU(d, x + input);
+            const auto takes = hn::Or(given == hn::LoadU(d, y + output + first + v * lanes), hn::IsNaN(given));
+            taken = hn::IfThenElseZero(takes, taken);
+            left[v] = hn::IfThenZeroElse(takes, left[v]);
+          }
+          hn::StoreU(hn::LoadU(d, dx + input) + taken, d, dx + input);
+        });
       });
     });
   });
