@@ -127,7 +127,7 @@ void bench_training(const Arguments& arguments, const SessionFile& settings) {
   const double load_seconds = clock.seconds();
   const DataOptions& data = settings.data;
   const Tensors batch = arguments.inputs.empty() && arguments.shapes.empty() && !data.train.empty()
-                            ? Batches("data.train", {}, data.train, session.inputs(), data).get(0)
+                            ? Batches("data.train", {}, data.train, session.inputs(), settings).get(0)
                             : make_inputs(arguments, session.inputs());
   // The work is the same, and thousands of steps on one batch neither diverge nor drive its gradients to zero.
   session.set_rate_factor(0);

@@ -4,11 +4,31 @@
 #include <numeric>
 #include <random>
 
+#include "core/session/compilation.hpp"
 #include "core/support/text.hpp"
 #include "tenon/arrays.hpp"
 
 namespace tenon {
 namespace {
+
+/// A smaller batch is copied sooner than threads start.
+constexpr size_t least_parallel_bytes = 64 << 10;
+
+using Copy = void (*)(const std::byte* from, std::byte* to, int64_t count);
+
+template <class From, class To>
+void copy_as(const std::byte* from, std::byte* to, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    reinterpret_cast<To*>(to)[i] = static_cast<To>(reinterpret_cast<const From*>(from)[i]);
+  }
+}
+
+/// Images' bytes and NumPy's default floats are so often fed to float32 that they convert as they are gathered.
+Copy converting_copy(DType from, DType to) {
+  if (to != DType::float32) return nullptr;
+  return from == DType::uint8 ? copy_as<uint8_t, float> : from == DType::float64 ? copy_as<double, float> : nullptr;
+}
 
 std::vector<int64_t> first_numbers(int64_t count) {
   std::vector<int64_t> numbers(count);
@@ -25,8 +45,8 @@ Tensor converted_for(const ValueInfo& input, const Tensor& array) {
 }
 
 Batches::Batches(std::string key, const Tensors& arrays, const std::vector<ArraySource>& sources,
-                 const std::vector<ValueInfo>& inputs, const DataOptions& options)
-    : key_(std::move(key)), whole_(options.batch_size == 0) {
+                 const std::vector<ValueInfo>& inputs, const SessionFile& settings)
+    : key_(std::move(key)), threads_(thread_count(settings.options)), whole_(settings.data.batch_size == 0) {
   require(!arrays.empty() || !sources.empty() || inputs.empty(), key_, " is not given");
   std::vector<std::string> names;
   for (const auto& [name, array] : arrays) names.push_back(name);
@@ -38,9 +58,9 @@ Batches::Batches(std::string key, const Tensors& arrays, const std::vector<Array
     require(array->second.has_shape(), key_, ": '", input.name, "' is not an array");
     columns_.push_back({input, array->second});
   }
-  set_axes(options.batch_axis);
+  set_axes(settings.data.batch_axis);
   count_samples();
-  batch_size_ = whole_ ? samples_ : options.batch_size;
+  batch_size_ = whole_ ? samples_ : settings.data.batch_size;
   if (!whole_) {
     count_ = ceil_div(samples_, batch_size_);
     order_ = first_numbers(samples_);
@@ -100,19 +120,30 @@ const Tensors& Batches::gather(std::span<const int64_t> samples) {
   return batch_;
 }
 
-Tensor Batches::take(Column& column, std::span<const int64_t> samples) {
+Tensor Batches::take(Column& column, std::span<const int64_t> samples) const {
   const Tensor& array = column.array;
   if (array.rank() == 0) return array;
   const int64_t count = std::ssize(samples);
   Shape shape = array.shape().slice(1);
   const int64_t blocks = shape.product(0, column.axis);
-  const int64_t block_bytes = shape.product(column.axis) * size_of(array.dtype());
+  const int64_t block_size = shape.product(column.axis);
   shape.insert(column.axis, count);
-  if (column.buffer.shape() != shape) column.buffer = Tensor(array.dtype(), shape);
-  for (int64_t i = 0; i < count && block_bytes > 0; ++i) {
+  const Copy convert = converting_copy(array.dtype(), column.input.type.dtype());
+  if (column.buffer.shape() != shape) column.buffer = Tensor(convert ? DType::float32 : array.dtype(), shape);
+  if (column.buffer.count() == 0) return column.buffer;
+
+  const int64_t from_bytes = block_size * size_of(array.dtype());
+  const int64_t to_bytes = block_size * size_of(column.buffer.dtype());
+#pragma omp parallel for num_threads(threads_) if (column.buffer.bytes() >= least_parallel_bytes)
+  for (int64_t i = 0; i < count; ++i) {
     for (int64_t block = 0; block < blocks; ++block) {
-      std::memcpy(column.buffer.raw() + (block * count + i) * block_bytes,
-                  array.raw() + (samples[i] * blocks + block) * block_bytes, block_bytes);
+      const std::byte* from = array.raw() + (samples[i] * blocks + block) * from_bytes;
+      std::byte* to = column.buffer.raw() + (block * count + i) * to_bytes;
+      if (convert) {
+        convert(from, to, block_size);
+      } else {
+        std::memcpy(to, from, to_bytes);
+      }
     }
   }
   return column.buffer;

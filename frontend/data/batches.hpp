@@ -18,7 +18,7 @@ class Batches {
  public:
   /// Of `arrays`, or if there are none, of `sources`. `key` names them in errors.
   Batches(std::string key, const Tensors& arrays, const std::vector<ArraySource>& sources,
-          const std::vector<ValueInfo>& inputs, const DataOptions& options);
+          const std::vector<ValueInfo>& inputs, const SessionFile& settings);
 
   const std::string& key() const { return key_; }
   int64_t samples() const { return samples_; }
@@ -50,10 +50,11 @@ class Batches {
 
   void set_axes(const Setting& batch_axis);
   void count_samples();
-  static Tensor take(Column& column, std::span<const int64_t> samples);
+  Tensor take(Column& column, std::span<const int64_t> samples) const;
 
   std::string key_;
   std::vector<Column> columns_;
+  int threads_;
   bool whole_ = false;
   int64_t samples_ = 0;
   int64_t batch_size_ = 0;

@@ -18,9 +18,9 @@ constexpr double seconds_between_checkpoints = 300;
 
 using Results = std::map<std::string, double>;
 
-Batches validation_batches(TrainingSession& session, const DataOptions& data, const Tensors& arrays) {
-  Batches batches("data.validation", arrays, data.validation, session.inputs(), data);
-  check_batch_sizes(session, batches, data.drop_last);
+Batches validation_batches(TrainingSession& session, const SessionFile& settings, const Tensors& arrays) {
+  Batches batches("data.validation", arrays, settings.data.validation, session.inputs(), settings);
+  check_batch_sizes(session, batches, settings.data.drop_last);
   return batches;
 }
 
@@ -42,12 +42,12 @@ class Loop {
         settings_(settings),
         loop_(settings.loop),
         options_(options),
-        train_("data.train", options.train, settings.data.train, session.inputs(), settings.data) {
+        train_("data.train", options.train, settings.data.train, session.inputs(), settings) {
     const DataOptions& data = settings.data;
     if (data.drop_last) train_.drop_last();
     check_batch_sizes(session, train_, false);
     if (!options.validation.empty() || !data.validation.empty()) {
-      validation_ = validation_batches(session, data, options.validation);
+      validation_ = validation_batches(session, settings, options.validation);
     }
     require(validation_ || (loop_.monitor.metric.empty() && loop_.validate_every == 0),
             "train.best, train.early_stopping and train.validate_every need data.validation");
@@ -229,7 +229,7 @@ FitEnd fit(TrainingSession& session, const SessionFile& settings, const FitOptio
 }
 
 Results evaluate(TrainingSession& session, const SessionFile& settings, const Tensors& arrays) {
-  Batches batches = validation_batches(session, settings.data, arrays);
+  Batches batches = validation_batches(session, settings, arrays);
   return evaluate_batches(session, batches);
 }
 

@@ -95,6 +95,14 @@ def test_separate_files_of_other_types_and_unused_arrays(project):
     assert_trained(project, alone(cut(project.samples, 4)))
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float16", "float32", "float64"])
+def test_large_batches_of_each_type(project, dtype):
+    project.samples = {"x": random(9000, 5, low=0, high=4).astype(dtype), "label": np.arange(9000) % 3}
+    np.savez(project.folder / "train.npz", **project.samples)
+    project.train("data.batch_size=4001", "threads=2")
+    assert_trained(project, alone(cut(project.samples, 4001)))
+
+
 def test_npy_data_is_not_read_whole(project):
     """Of a sparse file of 4 GB, under a limit of 1 GB on the heap."""
     np.lib.format.open_memmap(project.folder / "x.npy", "w+", np.float32, (1_000_000, 1000))
