@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numbers>
+#include <vector>
 
 #include "plugins/common/product_kernels.hpp"
 #include "tenon/sdk/shape.hpp"
@@ -14,24 +16,34 @@ namespace {
 
 /// A thread must get this many multiplications, a few microseconds' worth, to pay for the parallel region.
 constexpr int64_t min_thread_work = 1 << 17;
-/// Fetching an element of an operand costs about as much as this many multiplications.
-constexpr int64_t fetch_cost = 8;
+/// What other work costs, in multiplications. An element of a has often just been written by the thread that had its
+/// row, so threads that share rows wait for each other's caches.
+constexpr int64_t fetch_a_cost = 24;
+constexpr int64_t pack_b_cost = 4;
+/// With fewer rows than this, the time goes into reading b.
+constexpr int64_t memory_bound_rows = 16;
 /// The elements that a thread should have to pack.
 constexpr int64_t min_thread_packing = 1 << 14;
 
-int64_t cost(int64_t rows, int64_t columns) { return rows * columns + fetch_cost * (rows + columns); }
+/// The largest c that has its sums split, and so the size of a buffer.
+constexpr int64_t max_deep_results = 1 << 16;
+
+/// Of one term of the sums in a block of c.
+int64_t cost(int64_t rows, int64_t columns, bool packed) {
+  return (std::max(rows, memory_bound_rows) + (packed ? 0 : pack_b_cost)) * columns + fetch_a_cost * rows;
+}
 
 /// Calls part(product, rows, columns) on a grid of blocks of c, whose shape makes the largest block cheapest.
 template <class T, class F>
 void split(const Product<T>& p, F part) {
-  const int64_t worthwhile = cost(p.m, p.n) * p.k / min_thread_work;
+  const int64_t worthwhile = (p.m + pack_b_cost) * (p.n + pack_b_cost) * p.k / min_thread_work;
   const int64_t threads = worthwhile < 2 ? 1 : std::min<int64_t>(worthwhile, thread_count());
   if (threads == 1) return part(p, {0, p.m}, {0, p.n});
 
   const int64_t width = packed_panel_width();
   const int64_t panels = ceil_div(p.n, width);
   const auto block_cost = [&](int64_t across) {
-    return cost(ceil_div(p.m, threads / across), std::min(ceil_div(panels, across) * width, p.n));
+    return cost(ceil_div(p.m, threads / across), std::min(ceil_div(panels, across) * width, p.n), p.b.packed);
   };
   int64_t across = 1;
   for (int64_t candidate = 2; candidate <= std::min(threads, panels); ++candidate) {
@@ -90,6 +102,35 @@ void multiply_floats(const Product<float>& p, Range rows, Range columns) {
   if (rows.size() > 0 && columns.size() > 0) product_kernels().multiply(p, rows, columns);
 }
 
+/// Whether to share out the terms of the sums. Threads that share out a small c would each read and pack most of a and
+/// b, as in a weight's gradient over a large batch.
+bool is_deep(const Product<float>& p) {
+  return p.k >= 2 * std::max(p.m, p.n) && p.m * p.n <= max_deep_results && p.m * p.n * p.k >= 8 * min_thread_work &&
+         p.a.column_stride != 1 && !p.b.packed && p.activation == Activation::none;
+}
+
+/// Adds up two halves of each sum, however many threads there are.
+void multiply_in_halves(const Product<float>& p) {
+  thread_local std::vector<float> kept(max_deep_results);
+  float* second_sums = kept.data();
+  const int64_t middle = p.k / 2;
+  Product<float> halves[] = {p, {p.m, p.n, p.k - middle, p.a.from(0, middle), p.b.from(middle, 0), second_sums, p.n}};
+  halves[0].k = middle;
+  halves[1].alpha = p.alpha;
+  run_team(std::max(thread_count() / 2 * 2, 1), [&](const Team& team) {
+    // The first members take the first half, and so the rows of a batch that they are likely to have written.
+    for (int64_t row = team.begin(2 * p.m), end = team.end(2 * p.m); row < end; row = (row / p.m + 1) * p.m) {
+      const int64_t half = row / p.m;
+      multiply_floats(halves[half], {row % p.m, std::min(end - half * p.m, p.m)}, {0, p.n});
+    }
+    team.barrier();
+    for (int64_t row = team.begin(p.m); row < team.end(p.m); ++row) {
+      float* sums = p.c + row * p.c_stride;
+      std::transform(sums, sums + p.n, second_sums + row * p.n, sums, std::plus());
+    }
+  });
+}
+
 void pack_panel_plainly(const Matrix<double>& b, int64_t depth, int64_t columns, double* panel) {
   const int64_t width = packed_panel_width();
   for (int64_t i = 0; i < depth; ++i) {
@@ -114,7 +155,10 @@ void pack_panels(const Matrix<T>& b, int64_t k, int64_t n, T* packed, F pack_pan
 
 }  // namespace
 
-void multiply(const Product<float>& product) { split(product, multiply_floats); }
+void multiply(const Product<float>& product) {
+  if (is_deep(product)) return multiply_in_halves(product);
+  split(product, multiply_floats);
+}
 void multiply(const Product<double>& product) { split(product, multiply_plainly<double>); }
 
 void multiply_serial(const Product<float>& product) { multiply_floats(product, {0, product.m}, {0, product.n}); }

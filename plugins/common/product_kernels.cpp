@@ -210,7 +210,8 @@ void multiply_block(const Product<float>& p, Range rows, Range columns, Range de
     if (p.b.packed) {
       task.b = p.b.data + column * p.k + depth.begin * panel_width;
       task.panel_stride = p.k * panel_width;
-      task.upcoming = width < remaining && rows.size() > 2 ? task.b + task.panel_stride : nullptr;
+      const float* next_block = depth.end < p.k ? p.b.data + columns.begin * p.k + depth.end * panel_width : nullptr;
+      task.upcoming = width < remaining ? task.b + task.panel_stride : next_block;
     } else if (b_in_place && width % lanes == 0) {
       task.b = p.b.at(depth.begin, column);
       task.b_stride = p.b.row_stride;

@@ -24,13 +24,14 @@ HWY_INLINE Vec polynomial(Vec x, float first, Rest... rest) {
 inline constexpr float ln2_high = 0.693359375F;
 inline constexpr float ln2_low = -2.12194440e-4F;
 
+/// Adding this rounds to an integer n, and leaves the exponent field of 2^n in the low bits.
+inline constexpr float exponent_rounder = 0x1.8p23F + 127;
+
 /// e^x = 2^n (1 + fraction), for |x| up to a few hundred.
 struct ExpParts {
   HWY_INLINE explicit ExpParts(Vec x) {
-    // Adding 1.5 * 2^23 rounds to an integer, which is left in the low bits.
-    const Vec magic = splat(0x1.8p23F + 127);
-    const Vec shifted = hn::MulAdd(x, splat(1.44269504F), magic);
-    const Vec n = shifted - magic;
+    const Vec shifted = hn::MulAdd(x, splat(1.44269504F), splat(exponent_rounder));
+    const Vec n = shifted - splat(exponent_rounder);
     const Vec r = hn::NegMulAdd(n, splat(ln2_low), hn::NegMulAdd(n, splat(ln2_high), x));
     const Vec series = polynomial(r, 0.00138825219F, 0.00836651399F, 0.0416671997F, 0.166665437F, 0.499999982F);
     fraction = hn::MulAdd(series, r * r, r);
@@ -58,6 +59,15 @@ HWY_INLINE Vec exp(Vec x) {
 HWY_INLINE Vec exp_bounded(Vec x) {
   const ExpParts parts(at_least(x, splat(-88)));
   return hn::MulAdd(parts.power(), parts.fraction, parts.power());
+}
+
+/// 2^x for x <= 127. Below -126.5 it gives 0.
+HWY_INLINE Vec exp2_bounded(Vec unbounded) {
+  const Vec x = at_least(unbounded, splat(-127));
+  const Vec shifted = x + splat(exponent_rounder);
+  const Vec f = x - (shifted - splat(exponent_rounder));
+  const Vec series = polynomial(f, 0.0013264726F, 0.00967151272F, 0.0555073375F, 0.240222421F, 0.693146978F, 1.0F);
+  return series * hn::BitCast(df, hn::ShiftLeft<23>(hn::BitCast(di, shifted)));
 }
 
 /// e^x - 1, for x <= 88.
@@ -107,16 +117,18 @@ HWY_INLINE Vec tanh(Vec x) {
   return hn::CopySign(e / (e + splat(2)), x);
 }
 
-/// log(erfc(a)) for a >= 0. Beyond 5 it falls too fast, where erfc is under 2e-12.
-HWY_INLINE Vec log_erfc(Vec a) {
-  return a * polynomial(a, -1.80887944e-05F, 0.000214578393F, -0.000795601883F, -0.000793419073F, 0.0196895102F,
-                        -0.102917765F, -0.636606281F, -1.12837936F);
+HWY_INLINE Vec erf(Vec x) {
+  const Vec a = hn::Abs(x);
+  const Vec log_erfc = a * polynomial(a, -1.80887944e-05F, 0.000214578393F, -0.000795601883F, -0.000793419073F,
+                                      0.0196895102F, -0.102917765F, -0.636606281F, -1.12837936F);
+  return hn::CopySign(expm1_bounded(log_erfc), x);
 }
 
-HWY_INLINE Vec erf(Vec x) { return hn::CopySign(expm1_bounded(log_erfc(hn::Abs(x))), x); }
-
-/// The probability that a standard normal variable exceeds a >= 0.
-HWY_INLINE Vec normal_tail(Vec a) { return exp_bounded(log_erfc(a * splat(0.707106781F)) - splat(0.693147181F)); }
+/// The probability that a standard normal variable exceeds a >= 0, to within 1e-7.
+HWY_INLINE Vec normal_tail(Vec a) {
+  return exp2_bounded(polynomial(a, -1.01972831e-06F, 1.74259555e-05F, -8.25714798e-05F, -0.000380690617F,
+                                 0.00736565363F, -0.0526875571F, -0.459153645F, -1.15111017F, -1.0F));
+}
 
 /// x (1 + erf(x / sqrt(2))) / 2
 HWY_INLINE Vec gelu(Vec x) {

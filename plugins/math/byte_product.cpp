@@ -1,15 +1,15 @@
-// Each 32-bit word holds four neighbouring terms of a sum: signed bytes of a, or unsigned ones of b. Processors with
-// VNNI multiply such words directly. Others multiply their even and their odd bytes as 16-bit numbers, since x86's
-// older instruction for bytes saturates. The zero points come in at the end:
+// Each 32-bit word holds four neighbouring terms of a sum: unsigned bytes of a, or signed ones of b. The zero points
+// come in at the end:
 //
 //   sum (a - za)(b - zb) = sum a b - zb sum a - za sum (b - zb)
 //
-// A panel of b is a row of zb, a row of sum (b - zb), and a row of words for every four terms.
+// Without VNNI, x86 adds the products of bytes in pairs, which saturate at 16 bits. So packing sorts out the rows of
+// words in which a pair could, and those are multiplied twice, with half of their bytes each time.
 #include "plugins/math/byte_product.hpp"
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <cstdlib>
 #include <utility>
 
 #include "tenon/sdk/shape.hpp"
@@ -23,13 +23,27 @@
 namespace tenon {
 namespace {
 
-constexpr int64_t header_rows = 2;
 /// The rows of a that are staged at once, which at usual depths stay in L2.
-constexpr int64_t block_rows = 96;
+constexpr int64_t block_rows = 100;
 
+/// A staged row of a is its words and then its sum.
 int64_t word_count(int64_t k) { return ceil_div(k, 4); }
-/// A staged row of a: its words, or else their even bytes and then their odd ones; and last its sum.
-int64_t staged_stride(int64_t k) { return 2 * word_count(k) + 1; }
+
+/// Where the parts of a panel of b start. It begins with a row of zb.
+struct PanelLayout {
+  PanelLayout(int64_t k, int64_t width)
+      : sums(width),
+        rows(2 * width),
+        positions(rows + word_count(k) * width),
+        safe_count(positions + word_count(k)),
+        size(round_up(safe_count + 1, width)) {}
+
+  int64_t sums;       // a row of sum (b - zb)
+  int64_t rows;       // the rows of words, with those that cannot saturate first
+  int64_t positions;  // for each of these, the word of a that it meets
+  int64_t safe_count;
+  int64_t size;
+};
 
 }  // namespace
 }  // namespace tenon
@@ -39,112 +53,89 @@ HWY_BEFORE_NAMESPACE();
 namespace tenon::HWY_NAMESPACE {
 namespace {
 
-enum class Terms { all, even, odd };
+/// One row fewer than for floats, since the sums need helpers in registers.
+constexpr int byte_tile_rows = tile_rows - 1;
 
+// Highway 1.0 has none of these instructions.
+template <bool Vnni>
+HWY_INLINE IntVec add_words(IntVec sum, IntVec a, IntVec b) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-constexpr hn::ScalableTag<int16_t> d16;
-
-template <Terms Which>
-HWY_INLINE IntVec select_terms(IntVec b) {
-  if constexpr (Which == Terms::even) return hn::And(b, hn::Set(di, 0x00FF00FF));
-  if constexpr (Which == Terms::odd)
-    return hn::BitCast(di, hn::ShiftRight<8>(hn::BitCast(hn::ScalableTag<uint16_t>(), b)));
-  return b;
-}
-
-template <Terms Which>
-HWY_INLINE IntVec add_terms(IntVec sum, IntVec a, IntVec b) {
-  if constexpr (Which == Terms::all) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(b.raw), "v"(a.raw));  // Highway 1.0 has no such op
+  auto total = sum.raw;
+  if constexpr (Vnni) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(a.raw), "v"(b.raw));
   } else {
-    IntVec unused = hn::Zero(di);
-    sum = hn::ReorderWidenMulAccumulate(di, hn::BitCast(d16, a), hn::BitCast(d16, b), sum, unused);
-    asm("" : "+v"(sum.raw));  // keeps GCC from regrouping the sums, for which there are no registers
+    decltype(total) pairs;
+    asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+        : "+v"(total), "=&v"(pairs)
+        : "v"(a.raw), "v"(b.raw), "v"(hn::Set(di, 0x00010001).raw));
   }
-  return sum;
-}
+  return IntVec{total};
 #else
-template <Terms Which>
-HWY_INLINE IntVec select_terms(IntVec b) {
-  return b;
-}
-
-template <Terms Which>
-HWY_INLINE IntVec add_terms(IntVec sum, IntVec a, IntVec b) {
   for (int byte = 0; byte < 4; ++byte) {
-    const IntVec term = hn::ShiftRight<24>(hn::ShiftLeftSame(a, 24 - 8 * byte));
-    sum += term * hn::And(hn::ShiftRightSame(b, 8 * byte), hn::Set(di, 0xFF));
+    const IntVec weight = hn::ShiftRight<24>(hn::ShiftLeftSame(b, 24 - 8 * byte));
+    sum += weight * hn::And(hn::ShiftRightSame(a, 8 * byte), hn::Set(di, 0xFF));
   }
   return sum;
-}
-#endif
-
-bool multiplies_words() {
-#if HWY_TARGET == HWY_AVX3
-  return __builtin_cpu_supports("avx512vnni");
-#else
-  return HWY_TARGET != HWY_AVX2;
 #endif
 }
 
-template <Terms Which, int Rows>
-HWY_INLINE void add_products(IntVec (&sums)[Rows][tile_vectors], const int32_t* a, int64_t stride, const int32_t* b,
-                             int64_t words) {
-  for (const int32_t* end = a + words; a != end; ++a, b += panel_width) {
-    IntVec right[tile_vectors];
-    unrolled<tile_vectors>([&](int v) HWY_ATTR { right[v] = select_terms<Which>(hn::LoadU(di, b + v * lanes)); });
-#pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) {
-      const IntVec left = hn::Set(di, a[r * stride]);
-      unrolled<tile_vectors>([&](int v) HWY_ATTR { sums[r][v] = add_terms<Which>(sums[r][v], left, right[v]); });
+template <int Rows, bool Vnni>
+void run_tile(const int32_t* a, const int32_t* panel, int64_t k, int32_t* tile) {
+  const PanelLayout layout(k, panel_width);
+  const auto words = static_cast<uint64_t>(word_count(k));
+  // The bounds keep a panel that pack_bytes() did not write from leading outside the operands.
+  const uint64_t safe = Vnni ? words : std::min<uint64_t>(panel[layout.safe_count], words);
+  IntVec sums[Rows * tile_vectors];
+#pragma GCC unroll 32
+  for (IntVec& sum : sums) sum = hn::Zero(di);
+  for (const uint32_t mask : {0xFFFFFFFFU, 0x00FF00FFU, 0xFF00FF00U}) {
+    const bool whole = mask == 0xFFFFFFFFU;
+    for (uint64_t i = whole ? 0 : safe; i < (whole ? safe : words); ++i) {
+      const int32_t* column = a + std::min<uint64_t>(panel[layout.positions + i], words);
+      IntVec right[tile_vectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < tile_vectors; ++v) {
+        right[v] = hn::LoadU(di, panel + layout.rows + i * panel_width + v * lanes);
+        if (!Vnni) right[v] = hn::And(right[v], hn::Set(di, static_cast<int32_t>(mask)));
+      }
+#pragma GCC unroll 32
+      for (int j = 0; j < Rows * tile_vectors; ++j) {
+        sums[j] =
+            add_words<Vnni>(sums[j], hn::Set(di, column[j / tile_vectors * (words + 1)]), right[j % tile_vectors]);
+      }
     }
   }
+#pragma GCC unroll 32
+  for (int j = 0; j < Rows * tile_vectors; ++j) hn::Store(sums[j], di, tile + j * lanes);
 }
 
-template <int Rows>
-void run_tile(const int32_t* a, const int32_t* b, int64_t k, int32_t* tile) {
-  IntVec sums[Rows][tile_vectors];
-  unrolled<Rows * tile_vectors>([&](int i) HWY_ATTR { sums[i / tile_vectors][i % tile_vectors] = hn::Zero(di); });
-  const int64_t words = word_count(k);
-  if (multiplies_words()) {
-    add_products<Terms::all>(sums, a, staged_stride(k), b, words);
-  } else {
-    add_products<Terms::even>(sums, a, staged_stride(k), b, words);
-    add_products<Terms::odd>(sums, a + words, staged_stride(k), b, words);
-  }
-  unrolled<Rows * tile_vectors>(
-      [&](int i) HWY_ATTR { hn::Store(sums[i / tile_vectors][i % tile_vectors], di, tile + i * lanes); });
-}
-
+/// The kernels for 1, 2, ... rows.
 template <int... Index>
-constexpr auto list_tiles(std::integer_sequence<int, Index...>) {
-  return std::array{run_tile<Index + 1>...};
+auto list_tiles(std::integer_sequence<int, Index...>) {
+#if HWY_TARGET == HWY_AVX3
+  if (__builtin_cpu_supports("avx512vnni")) return std::array{run_tile<Index + 1, true>...};
+#endif
+  return std::array{run_tile<Index + 1, false>...};
 }
 
 void stage_row(Bytes a, int64_t k, int32_t* staged) {
-  const int64_t words = word_count(k);
-  auto* bytes = reinterpret_cast<int8_t*>(staged);
-  const uint8_t flip = a.is_signed ? 0 : 0x80;
-  int32_t sum = 0;
-  for (int64_t i = 0; i < k; ++i) sum += bytes[i] = static_cast<int8_t>(a.data[i] ^ flip);
-  std::fill(bytes + k, bytes + 4 * words, 0);
-  staged[2 * words] = sum;
-  if (multiplies_words()) return;
-  const auto pair = [](int32_t word, int shift) {
-    return static_cast<uint16_t>(static_cast<int8_t>(word >> shift)) | static_cast<int8_t>(word >> (shift + 16)) << 16;
-  };
-  for (int64_t i = 0; i < words; ++i) staged[words + i] = pair(staged[i], 8);
-  for (int64_t i = 0; i < words; ++i) staged[i] = pair(staged[i], 0);
+  auto* __restrict bytes = reinterpret_cast<uint8_t*>(staged);
+  const uint8_t flip = a.is_signed ? 0x80 : 0;
+  uint32_t sum = 0;
+#pragma GCC ivdep
+  for (int64_t i = 0; i < k; ++i) sum += bytes[i] = a.data[i] ^ flip;
+  std::fill(bytes + k, bytes + 4 * word_count(k), 0);
+  staged[word_count(k)] = static_cast<int32_t>(sum);
 }
 
 /// Writes the elements of c that one row of a tile holds.
-HWY_INLINE void finish_row(const ByteProduct& p, const int32_t* sums, int32_t row_sum, const int32_t* header,
+HWY_INLINE void finish_row(const ByteProduct& p, const int32_t* sums, int32_t row_sum, const int32_t* panel,
                            int64_t row, int64_t column, int64_t columns) {
-  const IntVec a_zero_point = hn::Set(di, p.a_zero_point - (p.a.is_signed ? 0 : 128));
+  const IntVec a_zero_point = hn::Set(di, p.a_zero_point + (p.a.is_signed ? 128 : 0));
   const int64_t at = row * p.n + column;
   for_vectors(columns, [&](int64_t j, auto part) HWY_ATTR {
-    const IntVec exact = hn::Load(di, sums + j) - hn::LoadU(di, header + j) * hn::Set(di, row_sum) -
-                         hn::LoadU(di, header + panel_width + j) * a_zero_point;
+    const IntVec exact = hn::Load(di, sums + j) - hn::LoadU(di, panel + j) * hn::Set(di, row_sum) -
+                         hn::LoadU(di, panel + PanelLayout(p.k, panel_width).sums + j) * a_zero_point;
     Vec y = hn::BitCast(df, exact);
     if (p.scale != nullptr) {
       y = hn::ConvertTo(df, exact) * (p.scale_per_column ? part.load(p.scale + column + j) : splat(*p.scale));
@@ -160,21 +151,22 @@ HWY_INLINE void finish_row(const ByteProduct& p, const int32_t* sums, int32_t ro
 /// Computes up to block_rows rows of c, over a range of panels.
 void multiply_bytes(const ByteProduct& product, int64_t first_row, int64_t rows, int64_t first_panel,
                     int64_t last_panel, int32_t* staged) {
-  static constexpr auto tiles = list_tiles(std::make_integer_sequence<int, tile_rows>());
+  static const auto tiles = list_tiles(std::make_integer_sequence<int, byte_tile_rows>());
   const ByteProduct p = product;  // a copy, which the stores cannot alias
-  const int64_t stride = staged_stride(p.k);
+  const int64_t stride = word_count(p.k) + 1;
+  const int64_t panel_size = PanelLayout(p.k, panel_width).size;
   for (int64_t r = 0; r < rows; ++r)
     stage_row({p.a.data + (first_row + r) * p.k, p.a.is_signed}, p.k, staged + r * stride);
 
   for (int64_t column = first_panel * panel_width; column < last_panel * panel_width; column += panel_width) {
-    const int32_t* header = p.packed_b + column * (header_rows + word_count(p.k));
+    const int32_t* panel = p.packed_b + column / panel_width * panel_size;
     const int64_t columns = std::min(panel_width, p.n - column);
-    for (int64_t top = 0; top < rows; top += tile_rows) {
-      const int64_t height = std::min<int64_t>(tile_rows, rows - top);
-      HWY_ALIGN int32_t tile[tile_rows * panel_width];
-      tiles[height - 1](staged + top * stride, header + header_rows * panel_width, p.k, tile);
+    for (int64_t top = 0; top < rows; top += byte_tile_rows) {
+      const int64_t height = std::min<int64_t>(byte_tile_rows, rows - top);
+      HWY_ALIGN int32_t tile[byte_tile_rows * panel_width];
+      tiles[height - 1](staged + top * stride, panel, p.k, tile);
       for (int64_t r = 0; r < height; ++r) {
-        finish_row(p, tile + r * panel_width, staged[(top + r + 1) * stride - 1], header, first_row + top + r, column,
+        finish_row(p, tile + r * panel_width, staged[(top + r + 1) * stride - 1], panel, first_row + top + r, column,
                    columns);
       }
       activate(p.activation, static_cast<float*>(p.c) + (first_row + top) * p.n + column, height, columns, p.n);
@@ -192,30 +184,51 @@ namespace {
 /// The multiplications that pay for a thread.
 constexpr int64_t min_thread_work = 1 << 18;
 /// With this many rows for each thread, it is cheaper for all to read b than for all to stage a.
-constexpr int64_t min_thread_rows = 24;
+constexpr int64_t min_thread_rows = 10;
+/// 255 times the sum of two weights must fit in 16 bits. With opposite signs, either alone does.
+constexpr int32_t max_safe_pair = 128;
 
 }  // namespace
 
-int64_t packed_bytes_size(int64_t k, int64_t n) { return packed_size(header_rows + word_count(k), n); }
+int64_t packed_bytes_size(int64_t k, int64_t n) {
+  return (Dim(PanelLayout(k, packed_panel_width()).size) * ceil_div(n, packed_panel_width())).raw();
+}
 
 void pack_bytes(Bytes b, int64_t k, int64_t n, Bytes zero_points, int64_t zero_point_count, int32_t* packed) {
   const int64_t width = packed_panel_width();
-  const int32_t offset = b.is_signed ? 128 : 0;
+  const PanelLayout layout(k, width);
+  const int32_t offset = b.is_signed ? 0 : -128;
   std::fill_n(packed, packed_bytes_size(k, n), 0);
-  for (int64_t column = 0; column < n; ++column) {
-    int32_t* header = packed + column / width * width * (header_rows + word_count(k)) + column % width;
-    const int32_t zero_point = zero_point_count == 0 ? 0 : zero_points[zero_point_count == 1 ? 0 : column];
-    int64_t sum = 0;
-    for (int64_t i = 0; i < k; ++i) {
-      sum += b[i * n + column] - zero_point;
-      header[(header_rows + i / 4) * width] |= (b[i * n + column] + offset) << (8 * (i % 4));
+  for (int64_t first = 0; first < n; first += width) {
+    int32_t* panel = packed + first / width * layout.size;
+    const int64_t columns = std::min(width, n - first);
+    const auto weight = [&](int64_t i, int64_t j) { return i < k ? b[i * n + first + j] + offset : 0; };
+    for (int64_t j = 0; j < columns; ++j) {
+      panel[j] = (zero_point_count == 0 ? 0 : zero_points[zero_point_count == 1 ? 0 : first + j]) + offset;
+      panel[layout.sums + j] = static_cast<int32_t>(-k * panel[j]);
     }
-    header[0] = zero_point + offset;
-    header[width] = static_cast<int32_t>(sum);
+    int64_t last_unsafe = word_count(k);
+    for (int64_t word = 0; word < word_count(k); ++word) {
+      bool safe = true;
+      for (int64_t j = 0; j < columns; ++j) {
+        for (int64_t i = 4 * word; i < 4 * word + 4; i += 2)
+          safe &= std::abs(weight(i, j) + weight(i + 1, j)) <= max_safe_pair;
+      }
+      const int64_t row = safe ? panel[layout.safe_count]++ : --last_unsafe;
+      panel[layout.positions + row] = static_cast<int32_t>(word);
+      for (int64_t j = 0; j < columns; ++j) {
+        for (int byte = 0; byte < 4; ++byte) {
+          panel[layout.rows + row * width + j] |= (weight(4 * word + byte, j) & 0xFF) << (8 * byte);
+          panel[layout.sums + j] += weight(4 * word + byte, j);
+        }
+      }
+    }
   }
 }
 
-int64_t byte_product_scratch(int64_t m, int64_t k) { return round_up(std::min(m, block_rows) * staged_stride(k), 16); }
+int64_t byte_product_scratch(int64_t m, int64_t k) {
+  return round_up(std::min(m, block_rows) * (word_count(k) + 1), 16);
+}
 
 void multiply(const ByteProduct& p, int32_t* scratch) {
   const auto part = [&](int64_t first_row, int64_t last_row, int64_t first_panel, int64_t last_panel, int thread) {

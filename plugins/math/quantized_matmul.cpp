@@ -74,7 +74,7 @@ void packed_shape(Infer& c) {
   require(scaled || (!c.input(bias_input) && !c.input(residual_input) &&
                      c.attribute<std::string_view>("activation") == "none"),
           "a bias, a residual or an activation needs a scale");
-  c.expect(1, "the packed B", {Dim(packed_bytes_size(shape[0], 1)) * ceil_div(shape[1], packed_panel_width())});
+  c.expect(1, "the packed B", {packed_bytes_size(shape[0], shape[1])});
   expect_one_or(c.input(zero_point_input), "a_zero_point", 1);
   expect_one_or(c.input(scale_input), "scale", shape[1]);
   set_product_dims(c, product_dims(c.input(0).dims(), shape));

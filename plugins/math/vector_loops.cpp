@@ -14,11 +14,13 @@ HWY_INLINE Vec scaled_swish(Vec x, Vec alpha) {
   return hn::IfThenZeroElse(gate == zeros(), x * gate);
 }
 
-/// The normal distribution's cumulative function, plus x times its density.
+/// The normal distribution's cumulative function, plus x times its density. At -a that is e^(-a^2 / 2) times a
+/// smooth function, to which the polynomial is fitted.
 HWY_INLINE Vec gelu_slope(Vec x) {
   const Vec a = at_most(hn::Abs(x), splat(16));
-  const Vec density = exp_bounded(polynomial(a * a, -0.5F, -0.918938533F));
-  const Vec at_minus_a = hn::NegMulAdd(a, density, normal_tail(a));
+  const Vec series = polynomial(a, 1.67823471e-06F, -3.60401476e-05F, 0.000345985096F, -0.00200030153F, 0.00800265515F,
+                                -0.0244101139F, 0.0612443672F, -0.132562591F, 0.249931021F, -0.797880634F, 0.5F);
+  const Vec at_minus_a = series * exp2_bounded(a * a * splat(-0.72134752F));
   return hn::IfThenElse(x < zeros(), at_minus_a, splat(1) - at_minus_a);
 }
 
