@@ -65,9 +65,10 @@ class Border {
   void grow(int axis, int side, int64_t amount, int64_t size) {
     require(amount <= 0 || size > 0 || mode_ == "constant", "an empty axis cannot be padded in the mode ", mode_);
     while (amount > 0) {
-      // Edge and constant padding repeat one element. The others copy at most one period at a time.
+      // Edge and constant padding repeat one element. The others copy the whole periods that are written so far.
       const int64_t period = mode_ == "wrap" ? size : mode_ == "reflect" ? size - 1 : 0;
-      const int64_t length = period > 0 ? std::min(amount, period) : amount;
+      const int64_t reach = period > 0 ? (box_[axis] - (size - period)) / period * period : amount;
+      const int64_t length = std::min(amount, reach);
       const int64_t edge = side > 0 ? box_[axis] - 1 : 0;
       const Placement to = placement_.shifted(axis, side > 0 ? edge + 1 : -length);
       Placement from = placement_.shifted(axis, edge);
@@ -76,7 +77,7 @@ class Border {
       } else if (period == 0) {
         from.strides[axis] = 0;
       } else if (mode_ == "wrap") {
-        from = to.shifted(axis, -side * size);
+        from = to.shifted(axis, -side * reach);
       } else {
         from = from.shifted(axis, side > 0 ? -1 : length);
         from.strides[axis] *= -1;

@@ -117,7 +117,7 @@ def test_concat_and_split_refusals():
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
-@pytest.mark.parametrize("pads", [[1, 2, 0, 2, 0, 0], [0, 9, 3, 7, 8, 2], [0, 0, 0, 0, 0, 0]])
+@pytest.mark.parametrize("pads", [[1, 2, 0, 2, 0, 0], [0, 19, 3, 17, 8, 2], [0, 0, 0, 0, 0, 0]])
 def test_pad(mode, pads):
     x = random(3, 4, 1)
     Op("Pad", x, pads, mode=mode).check(np.pad(x, np.reshape(pads, (2, 3)).T, mode))
