@@ -6,6 +6,7 @@
 #include "plugins/common/product.hpp"
 #include "plugins/nn/attention.hpp"
 #include "plugins/nn/row_kernels.hpp"
+#include "plugins/nn/workspace.hpp"
 
 namespace tenon {
 namespace {
@@ -89,9 +90,32 @@ Layout layout_of(const Prepare& p, Operand operand, TypeView tensor) {
   return layout;
 }
 
+/// The matrices of the next head. Their rows are short and far apart, so the hardware does not fetch them ahead.
+class Lookahead {
+ public:
+  void add(Matrix<float> matrix, int64_t rows, int64_t columns) { parts_[count_++] = {matrix, rows, columns}; }
+
+  [[gnu::always_inline]] void fetch(int64_t row) const {
+    for (const Part* part = parts_; part < parts_ + count_; ++part) {
+      for (int64_t i = 0; row < part->rows && i < part->columns; i += 16)
+        __builtin_prefetch(part->matrix.at(row, i), 0, 2);
+    }
+  }
+
+ private:
+  struct Part {
+    Matrix<float> matrix;
+    int64_t rows, columns;
+  };
+
+  Part parts_[2 * operand_count];
+  int count_ = 0;
+};
+
 class Attention {
  public:
-  Attention(Prepare& p, bool backward) : scale_(p.attribute<float>("scale")), causal_(p.attribute<bool>("is_causal")) {
+  Attention(const Prepare& p, bool backward)
+      : scale_(p.attribute<float>("scale")), causal_(p.attribute<bool>("is_causal")), backward_(backward) {
     const auto dims = full_dims(p);
     queries_ = dims[query][-2].raw();
     keys_ = dims[key][-2].raw();
@@ -113,13 +137,12 @@ class Attention {
     scores_size_ = block_ * stride_;
     const int64_t panels = packed_size(width_, keys_) + (backward ? packed_size(value_width_, keys_) : 0);
     thread_size_ = scores_size_ * (backward ? 2 : 1) + round_up(panels, 16);
-    scratch_ = p.scratch<float>(thread_count() * thread_size_);
   }
 
   void forward(const Call& call) const {
     const int64_t blocks = ceil_div(queries_, block_);
-    parallel_for(heads_ * blocks, grain(std::min(block_, queries_)), [&](int64_t begin, int64_t end, int thread) {
-      float* weights = scratch_(call) + thread * thread_size_;
+    parallel_for(heads_ * blocks, grain(std::min(block_, queries_)), [&](int64_t begin, int64_t end) {
+      float* weights = thread_workspace<float>(thread_size_);
       float* packed_keys = weights + scores_size_;
       for (int64_t task = begin; task < end; ++task) {
         const Block block = block_at(task / blocks, task % blocks * block_);
@@ -141,8 +164,8 @@ class Attention {
     for (const Operand i : {key, value, mask}) {
       if (call.output(i) && (queries_ == 0 || causal_)) std::fill_n(call.out<float>(i), call.output(i).count(), 0.0F);
     }
-    parallel_for(heads_, grain(queries_), [&](int64_t begin, int64_t end, int thread) {
-      float* weights = scratch_(call) + thread * thread_size_;
+    parallel_for(heads_, grain(queries_), [&](int64_t begin, int64_t end) {
+      float* weights = thread_workspace<float>(thread_size_);
       float* packed_keys = weights + 2 * scores_size_;
       float* packed_values = packed_keys + packed_size(width_, keys_);
       for (int64_t head = begin; head < end; ++head) {
@@ -201,11 +224,29 @@ class Attention {
       }
     }
     multiply_serial(scores);
+    const Lookahead next = lookahead(call, block.head + 1);
     for (int64_t i = 0; i < block.rows; ++i) {
-      const int64_t seen = causal_ ? std::min(block.row + i + 1, keys_) : keys_;
-      std::fill(weights + i * stride_ + seen, weights + (i + 1) * stride_, -INFINITY);
+      next.fetch(block.row + i);
+      float* row = weights + i * stride_;
+      std::fill(row + (causal_ ? std::min(block.row + i + 1, keys_) : keys_), row + stride_, -INFINITY);
+      row_kernels().softmax({1, stride_}, false, row, row);
     }
-    row_kernels().softmax({block.rows, stride_}, false, weights, weights);
+  }
+
+  Lookahead lookahead(const Call& call, int64_t head) const {
+    Lookahead made;
+    // A longer head has left the cache again before its turn.
+    constexpr int64_t cached_floats = 1 << 15;
+    if (head == heads_ || keys_ * width_ > cached_floats) return made;
+    for (const Operand i : {query, key, value}) {
+      const int64_t rows = i == query ? queries_ : keys_;
+      const int64_t columns = i == value ? value_width_ : width_;
+      made.add(input(call, i, head), rows, columns);
+      if (backward_ && call.output(i)) made.add(gradients_[i].matrix(call.out<float>(i), head), rows, columns);
+    }
+    made.add(inputs_[result].matrix(backward_ ? call.in<float>(result) : call.out<float>(0), head), queries_,
+             value_width_);
+    return made;
   }
 
   void backward_block(const Call& call, const Block& block, const float* packed_values, const float* weights,
@@ -234,12 +275,11 @@ class Attention {
   }
 
   float scale_;
-  bool causal_;
+  bool causal_, backward_;
   int64_t heads_, queries_, keys_, width_, value_width_;
   Layout inputs_[operand_count];
   Layout gradients_[operand_count];
   int64_t block_, stride_, scores_size_, thread_size_;
-  Scratch<float> scratch_;
 };
 
 Value logical_input(const Rule& r, Operand i) { return transpose(r.input(i), order_of(r, i, r.input(query).rank())); }
