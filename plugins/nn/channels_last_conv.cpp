@@ -206,7 +206,7 @@ TENON_OPS(pack) {
       .doc("Conv of X [N, ..., C], with W as in Conv.")
       .input("W", "T")
       .input("B", "T", param::optional)
-      .type("T", floats | DType::int32)
+      .type("T", floats)
       .shape(infer_conv)
       .gradient(conv_gradient)
       .expansion(expand_conv)

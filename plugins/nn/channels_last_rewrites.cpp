@@ -109,6 +109,12 @@ Values sink_through_axes(Rule& r) {
   return to_channels_first(emit(r.op_type(), inputs, r.attributes()), rank);
 }
 
+/// With one scale for the whole tensor.
+Values sink_through_quantization(Rule& r) {
+  const bool is_per_tensor = r.input(1).has_rank() && r.input(1).rank() == 0;
+  return is_per_tensor ? sink_through_elementwise(r) : Values();
+}
+
 Values sink_through_resize(Rule& r) {
   Values inputs = r.inputs();
   inputs[0] = channels_last_source(inputs[0]);
@@ -141,6 +147,7 @@ TENON_OPS(pack) {
     for (const char* op : {"Concat", "Split"}) add(op, sink_through_axis);
     for (const char* op : {"Slice", "Pad"}) add(op, sink_through_axes);
     for (const char* op : {"ReduceMean", "ReduceSum", "ReduceMax"}) add(op, sink_through_reduction);
+    for (const char* op : {"QuantizeLinear", "DequantizeLinear"}) add(op, sink_through_quantization);
     add("Resize", sink_through_resize);
   }
 }

@@ -65,16 +65,42 @@ Values conv_transpose(Rule& r) {
   return add_bias(to_channels_first(y, rank), r.input(2));
 }
 
-Value conv_integer(const Rule& r, Value x, Value filter, Value x_zero, Value filter_zero, Value bias) {
-  x = cast(x, DType::int32);
-  filter = cast(filter, DType::int32);
-  if (x_zero) x = x - reshape(cast(x_zero, DType::int32), ints({}));
-  if (filter_zero) filter = filter - along_first_axis(cast(filter_zero, DType::int32), rank_of(r, filter));
-  return convolve(r, x, filter, bias);
+Value less_zero_point(Value x, Value zero, int rank) {
+  return zero ? cast(x, DType::int32) - along_first_axis(cast(zero, DType::int32), rank) : cast(x, DType::int32);
+}
+
+/// One group, as a product of bytes. Its windows are padded with 0 instead of the zero point z, so the second term is
+/// z times the sum of the weights that lie inside the image.
+Value byte_conv(const Rule& r, Value x, Value filter, Value x_zero, Value filter_zero) {
+  const int rank = rank_of(r, filter);
+  check_kernel_shape(r, filter);
+  const auto windows = [&](Value image) {
+    return merge_axes(
+        emit("ai.tenon.Unfold", {to_channels_last(image, rank), shape_of(filter, 2)}, r.attributes({"group"})), -2);
+  };
+  const auto matrix = [&](Value weights) { return transpose(merge_axes(to_channels_last(weights, rank), 1), {1, 0}); };
+  Value sums = emit("MatMulInteger", {windows(x), matrix(filter), Value(), filter_zero});
+  if (x_zero) {
+    const Value plane = expand(cast(reshape(x_zero, ints({})), DType::float64), concat({ints({1, 1}), shape_of(x, 2)}));
+    const Value weights = reduce("ReduceSum", less_zero_point(filter, filter_zero, rank), {1}, true);
+    sums = sums - cast(emit("MatMul", {windows(plane), matrix(cast(weights, DType::float64))}), DType::int32);
+  }
+  return to_channels_first(sums, rank);
+}
+
+Value conv_integer(const Rule& r, Value x, Value filter, Value x_zero, Value filter_zero) {
+  if (r.attribute<int64_t>("group") == 1) return byte_conv(r, x, filter, x_zero, filter_zero);
+  // So many products of two bytes add up exactly in float32.
+  constexpr int64_t exact_terms = (1 << 24) / (255 * 255);
+  const bool is_short = filter.has_shape() && filter.shape().product(1) <= exact_terms;
+  const DType dtype = is_short ? DType::float32 : DType::float64;
+  const Value image = less_zero_point(x, x_zero ? reshape(x_zero, ints({})) : x_zero, 1);
+  const Value weights = less_zero_point(filter, filter_zero, rank_of(r, filter));
+  return cast(convolve(r, cast(image, dtype), cast(weights, dtype), Value()), DType::int32);
 }
 
 Values qlinear_conv(Rule& r) {
-  const Value sums = conv_integer(r, r.input(0), r.input(3), r.input(2), r.input(5), r.input(8));
+  const Value sums = add_bias(conv_integer(r, r.input(0), r.input(3), r.input(2), r.input(5)), r.input(8));
   const Value scale = along_first_axis(r.input(1) * r.input(4) / r.input(6), sums.rank() - 1);
   return emit("QuantizeLinear",
               {cast(sums, DType::float32) * scale, scalar(DType::float32, 1), reshape(r.input(7), ints({}))});
@@ -163,7 +189,7 @@ TENON_OPS(pack) {
       .output("y", DType::int32)
       .type("T1", bytes)
       .type("T2", bytes)
-      .expansion([](Rule& r) { return conv_integer(r, r.input(0), r.input(1), r.input(2), r.input(3), Value()); });
+      .expansion([](Rule& r) { return conv_integer(r, r.input(0), r.input(1), r.input(2), r.input(3)); });
 
   conv_schema(pack, "QLinearConv", 10)
       .doc("Conv of quantized tensors, quantized again.")

@@ -144,18 +144,15 @@ HWY_INLINE void multiply_rows(const IndirectProduct& p, Span rows, bool clips) {
 }
 
 void multiply_all(const IndirectProduct& p) {
-  // With a filter that stays in the L1 cache, finishing each tile's rows in turn reads and writes memory in order.
+  // With a filter that stays in the L1 cache, finishing a few rows at a time reads and writes memory in order.
   constexpr int64_t small_filter = 4096;
-  const bool by_tiles = p.segments * p.depth * p.columns <= small_filter && p.rows % tile_rows == 0;
-  const int64_t step = by_tiles ? tile_rows : p.rows;
+  const int64_t step = p.segments * p.depth * p.columns <= small_filter ? 4 * tile_rows : p.rows;
   const bool clips = p.activation.only_clips() && !p.activation.is_identity();
-  for (int64_t row = 0; row < p.rows; row += step) {
-    if (by_tiles) {
-      multiply_rows(p, {row, row + tile_rows}, clips);
-    } else {
-      multiply_rows(p, {0, p.rows}, clips);
-    }
-    if (!p.activation.only_clips()) activate_rows(p.activation, p.y + row * p.stride, step, p.columns, p.stride);
+  for (Span rows{0, 0}; rows.end < p.rows;) {
+    rows = {rows.end, p.rows - rows.end < step + tile_rows ? p.rows : rows.end + step};
+    multiply_rows(p, rows, clips);
+    if (!p.activation.only_clips())
+      activate_rows(p.activation, p.y + rows.begin * p.stride, rows.size(), p.columns, p.stride);
   }
 }
 

@@ -67,7 +67,7 @@ class Separable {
     band_ = std::max(cached_floats / row_floats, ceil_div(min_pixels, columns_.output));
 
     // Neighbouring threads both expand the rows between them, which pays only if each has several of its own.
-    const int64_t min_thread_rows = expands_ ? 6 : 3;
+    constexpr int64_t min_thread_rows = 3;
     in_bands_ = thread_count() == 1 || window.images() * rows_.output >= min_thread_rows * thread_count();
     if (in_bands_) return;
     if (expands_) expanded_ = p.scratch<float>(layers_[expansion].pixels() * channels_);

@@ -105,20 +105,20 @@ def test_conv_transpose(attributes, crop, size, group, outputs, fixed):
     Op("ConvTranspose", x, w, b, fixed=fixed, **window, **attributes).check(expected)
 
 
-def test_integer_convolutions_are_exact():
-    x, w = (
-        random(2, 300, 4, 4, dtype=np.uint8, low=200, high=256),
-        random(4, 150, 3, 3, dtype=np.int8, low=99, high=128),
-    )
+@pytest.mark.parametrize(("group", "inputs"), [(1, 150), (2, 150), (4, 28)])
+@pytest.mark.parametrize("fixed", [False, True])
+def test_integer_convolutions_are_exact(group, inputs, fixed):
+    x = random(2, group * inputs, 4, 4, dtype=np.uint8, low=200, high=256)
+    w = random(4, inputs, 3, 3, dtype=np.int8, low=99, high=128)
     x_zero, w_zero = np.uint8(3), np.int8([-128, 0, 5, -7])
-    window = {"group": 2, "pads": [1, 0, 0, 1]}
+    window = {"group": group, "pads": [1, 0, 0, 1]}
     sums = conv(x - 3.0, w - per_channel(w_zero, 5).astype(float), **window)
-    Op("ConvInteger", x, w, x_zero, w_zero, **window).check(sums.astype(np.int32))
+    Op("ConvInteger", x, w, x_zero, w_zero, fixed=fixed, **window).check(sums.astype(np.int32))
 
     scales, bias = np.float32([1, 2, 4, 8]) / 2**12, np.int32([5, -9000, 70000, 0])
     expected = np.rint((sums + per_channel(bias, 4)) * per_channel(scales, 4) / 2**8) + 10
-    inputs = x, np.float32(0.5), x_zero, w, scales, w_zero, np.float32(128), np.uint8(10), bias
-    Op("QLinearConv", *inputs, **window).check(expected.clip(0, 255).astype(np.uint8))
+    operands = x, np.float32(0.5), x_zero, Const(w), scales, w_zero, np.float32(128), np.uint8(10), bias
+    Op("QLinearConv", *operands, fixed=fixed, **window).check(expected.clip(0, 255).astype(np.uint8))
 
 
 def test_deform_conv():
