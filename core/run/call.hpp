@@ -66,6 +66,7 @@ class Call : public TenonCall {
   std::vector<bool> fixed;  ///< outputs whose shape and memory a plan has settled
   std::vector<int> values_read;
   bool missed_value = false;
+  std::vector<Tensor> body_types;  ///< what infer_body last gave
   std::vector<Alias> views;
   std::vector<Alias> overwrites;
   NodeRuntime* runtime = nullptr;

@@ -42,6 +42,31 @@ void set_output_type(Call& call, int output, const TenonTensor& described) {
   *slot = std::move(type);
 }
 
+/// The types of a lowered body's outputs, with the sizes that these inputs and the call's captures give its symbols.
+std::vector<Tensor> specialized_outputs(const Call& call, const ir::Body& body, std::span<const size_t> captures,
+                                        std::span<const TenonTensor* const> inputs) {
+  std::map<int64_t, Dim> sizes;
+  const auto bind = [&](const Tensor& general, const Tensor& given) {
+    if (general.is_sequence() || general.is_optional() || general.rank() != given.rank()) return;
+    for (int axis = 0; axis < general.rank(); ++axis) {
+      if (!Dim(general.shape()[axis]).known()) sizes.emplace(general.shape()[axis], given.shape()[axis]);
+    }
+  };
+  for (size_t i = 0; i < inputs.size(); ++i) bind(body.graph->inputs.at(i)->type, Tensor::of_type(*inputs[i]));
+  for (size_t i = 0; i < captures.size(); ++i) bind(body.graph->captures[i]->type, *call.operands[captures[i]]);
+  sizes.erase(TENON_UNKNOWN);
+
+  std::vector<Tensor> types;
+  for (const ir::Output& output : body.graph->outputs) {
+    Tensor& type = types.emplace_back(output.value->type);
+    if (type.rank() < 0 || type.has_shape() || type.is_sequence() || type.is_optional()) continue;
+    Dims dims = type.dims();
+    for (Dim& dim : dims) dim = sizes.contains(dim.raw()) ? sizes[dim.raw()] : dim;
+    type = Tensor::of_type(type.dtype(), dims);
+  }
+  return types;
+}
+
 void infer_body(Call& call, const char* name, std::span<const TenonTensor* const> inputs,
                 std::span<const TenonTensor*> outputs) {
   const ir::Attribute* attribute = call.graph_node().attribute(name);
@@ -53,7 +78,11 @@ void infer_body(Call& call, const char* name, std::span<const TenonTensor* const
   }
   const std::vector<ir::Output>& made = attribute->body.graph->outputs;
   require(made.size() == outputs.size(), "'", name, "' has ", made.size(), " outputs, not ", outputs.size());
-  for (size_t i = 0; i < made.size(); ++i) outputs[i] = made[i].value->type.abi();
+  if (!call.lower_body) {
+    call.body_types = specialized_outputs(call, attribute->body, call.runtime->bodies.at(name).captures, inputs);
+  }
+  for (size_t i = 0; i < made.size(); ++i)
+    outputs[i] = (call.lower_body ? made[i].value->type : call.body_types[i]).abi();
 }
 
 void allocate(Call& call, int output, const Shape& shape) {
