@@ -54,6 +54,18 @@ def test_counted_loop(trips):
     Text(RECURRENCE, n=trips, h0=h0, w=w, x=x).check(states[-1], np.array(states)[1:] * np.array(states)[:-1])
 
 
+@pytest.mark.parametrize("trips", [0, 2])
+def test_a_stack_has_the_sizes_of_its_slices_even_without_any(trips):
+    model = """g (int64 n, float[N] x) => (float[?, ?] all) {
+        all = Loop <body = step (int64 i, bool go) => (bool more, float[?] kept) {
+            more = Identity(go)
+            kept = Neg(x)
+        }> (n, "")
+    }"""
+    x = random(3)
+    Text(model, n=trips, x=x).check(np.tile(-x, (trips, 1)))
+
+
 def test_an_error_in_a_trip_names_its_cause():
     Text(RECURRENCE, n=5, h0=random(2), w=random(2), x=random(4, 2)).refuses("Gather", "4", "out of range")
 
