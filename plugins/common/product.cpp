@@ -16,10 +16,11 @@ namespace {
 
 /// A thread must get this many multiplications, a few microseconds' worth, to pay for the parallel region.
 constexpr int64_t min_thread_work = 1 << 17;
-/// What other work costs, in multiplications. An element of a has often just been written by the thread that had its
-/// row, so threads that share rows wait for each other's caches.
-constexpr int64_t fetch_a_cost = 24;
-constexpr int64_t pack_b_cost = 4;
+/// What it costs, in multiplications, to fetch an element that another thread may just have written. That is any but
+/// those of packed weights.
+constexpr int64_t fetch_cost = 24;
+/// A thin product is as slow as one with this many more rows and columns.
+constexpr int64_t thin_overhead = 4;
 /// With fewer rows than this, the time goes into reading b.
 constexpr int64_t memory_bound_rows = 16;
 /// The elements that a thread should have to pack.
@@ -30,13 +31,13 @@ constexpr int64_t max_deep_results = 1 << 16;
 
 /// Of one term of the sums in a block of c.
 int64_t cost(int64_t rows, int64_t columns, bool packed) {
-  return (std::max(rows, memory_bound_rows) + (packed ? 0 : pack_b_cost)) * columns + fetch_a_cost * rows;
+  return (std::max(rows, memory_bound_rows) + (packed ? 0 : fetch_cost)) * columns + fetch_cost * rows;
 }
 
 /// Calls part(product, rows, columns) on a grid of blocks of c, whose shape makes the largest block cheapest.
 template <class T, class F>
 void split(const Product<T>& p, F part) {
-  const int64_t worthwhile = (p.m + pack_b_cost) * (p.n + pack_b_cost) * p.k / min_thread_work;
+  const int64_t worthwhile = (p.m + thin_overhead) * (p.n + thin_overhead) * p.k / min_thread_work;
   const int64_t threads = worthwhile < 2 ? 1 : std::min<int64_t>(worthwhile, thread_count());
   if (threads == 1) return part(p, {0, p.m}, {0, p.n});
 
