@@ -21,7 +21,7 @@ constexpr int64_t max_depth = 384;
 /// The floats in a block of a: under half of the smallest common L2 cache.
 constexpr int64_t block_floats = 144 * max_depth;
 /// One or two rows take this many vectors at a time.
-constexpr int wide_vectors = tile_vectors == 4 ? 8 : 6;
+constexpr int wide_vectors(int64_t rows) { return tile_vectors == 4 ? 8 : rows == 1 ? 6 : 4; }
 /// With up to this many rows or columns, dot products beat transposing b into panels.
 constexpr int64_t max_dot_side = 4;
 constexpr int64_t line_floats = 16;
@@ -94,7 +94,7 @@ constexpr auto list_tiles(std::integer_sequence<int, Index...>) {
 
 TileKernel tile_kernel(int64_t rows, int64_t vectors) {
   static constexpr auto kernels = list_tiles(std::make_integer_sequence<int, tile_rows * tile_vectors>());
-  if (vectors == wide_vectors) return rows == 1 ? run_tile<1, wide_vectors> : run_tile<2, wide_vectors>;
+  if (vectors > tile_vectors) return rows == 1 ? run_tile<1, wide_vectors(1)> : run_tile<2, wide_vectors(2)>;
   return kernels[(rows - 1) * tile_vectors + vectors - 1];
 }
 
@@ -201,11 +201,12 @@ void multiply_block(const Product<float>& p, Range rows, Range columns, Range de
   }
   // Packing b pays when several tiles read a panel whose rows are far apart.
   const bool b_in_place = p.b.column_stride == 1 && (rows.size() <= 2 * tile_rows || p.b.row_stride <= strip_width);
+  const int64_t wide_width = wide_vectors(rows.size()) * lanes;
   const bool wide = rows.size() <= 2 && (p.b.packed || b_in_place);
 
   for (int64_t column = columns.begin, width = 0; column < columns.end; column += width) {
     const int64_t remaining = columns.end - column;
-    width = wide && remaining >= wide_vectors * lanes ? wide_vectors * lanes : std::min(panel_width, remaining);
+    width = wide && remaining >= wide_width ? wide_width : std::min(panel_width, remaining);
     task.b_stride = panel_width;
     if (p.b.packed) {
       task.b = p.b.data + column * p.k + depth.begin * panel_width;
