@@ -82,6 +82,7 @@ class BackwardSweep : Sweep<T> {
 
   void run() {
     pack_weights();
+    this->load_peepholes();
     zero_weight_gradients();
     this->read_states(y_h_grad_input, state_grads_);
     for (int64_t index = ceil_div(schedule.steps(), layer.chunk) - 1; index >= 0; --index) {

@@ -223,8 +223,8 @@ class Equations {
 
   HWY_INLINE void lstm(Forward at) const {
     const int64_t i = 0, o = slot_, f = 2 * slot_, g = 3 * slot_;
-    const T* c = at.state + slot_;
-    T* next_c = at.next + slot_;
+    const T* c = at.state + step_.state_slot;
+    T* next_c = at.next + step_.state_slot;
     if (!at.replay) {
       if (step_.cell.peepholes) {
         add_product(at.gates + i, step_.peepholes + i, c);
@@ -251,8 +251,8 @@ class Equations {
 
   HWY_INLINE void lstm(Backward at) const {
     const int64_t i = 0, o = slot_, f = 2 * slot_, g = 3 * slot_;
-    const T* c = at.state + slot_;
-    T* dc = at.state_grads + slot_;
+    const T* c = at.state + step_.state_slot;
+    T* dc = at.state_grads + step_.state_slot;
     T* peephole_grads = at.gate_grads + Cell::peephole_slot * slot_;
     const bool peepholes = step_.cell.peepholes;
     for_units([&](int64_t u) HWY_ATTR {

@@ -81,7 +81,8 @@ struct Step {
   int phase;
   int64_t rows;
   int64_t units;       // a whole number of vectors
-  int64_t slot;        // from one slot to the next, also among the peepholes
+  int64_t slot;        // from one slot to the next among gates, their gradients and peepholes
+  int64_t state_slot;  // from h to c
   const T* peepholes;  // i, o, f
   Rows<T> gates;
   Rows<T> state;  // from the step before

@@ -22,13 +22,17 @@ Sweep<T>::Sweep(const Call& call, const Layer& layer, const Schedule& schedule, 
       packed_weights(scratch.weights(call)),
       peepholes(scratch.peepholes(call)),
       inputs{scratch.inputs(call) + share.team.index * layer.chunk * layer.batch * layer.input_stride,
-             layer.input_stride} {
-  if (!layer.cell.peepholes) return;
-  peepholes += share.team.index * 3 * layer.slot;
-  std::fill_n(peepholes, 3 * layer.slot, T{0});
-  for (int gate = 0; gate < 3; ++gate) {
+             layer.input_stride},
+      gate_units{0, layer.slot} {
+  if (layer.cell.peepholes) peepholes += share.team.index * 3 * layer.slot;
+}
+
+template <class T>
+void Sweep<T>::load_peepholes() const {
+  for (int gate = 0; gate < 3 && layer.cell.peepholes; ++gate) {
     const T* given = call.in<T>(p_input) + (3 * direction + gate) * layer.hidden;
-    std::copy_n(given + units.begin, units.size(), peepholes + gate * layer.slot);
+    T* loaded = peepholes + gate * gate_units.size();
+    std::fill(std::copy_n(given + units.begin, units.size(), loaded), loaded + share.units.size(), T{0});
   }
 }
 
@@ -51,9 +55,10 @@ Step<T> Sweep<T>::block(int64_t step, int phase) const {
           .phase = phase,
           .rows = rows(step).size(),
           .units = share.units.size(),
-          .slot = layer.slot,
+          .slot = gate_units.size(),
+          .state_slot = layer.slot,
           .peepholes = peepholes,
-          .gates = own(gates.at(schedule, step)),
+          .gates = own_gates(step),
           .state = own(states.at(schedule, step))};
 }
 
@@ -120,17 +125,17 @@ void Sweep<T>::project(Span steps) const {
   const int64_t at_once = share.split.rows == 1 ? steps.size() : 1;
   for (int64_t step = steps.begin; step < steps.end; step += at_once) {
     const int64_t count = gather_inputs({step, step + at_once}, share.rows);
-    const Rows<T> started = own(gates.at(schedule, step));
+    const Rows<T> started = own_gates(step);
     for (int gate = 0; gate < layer.cell.gates(); ++gate) {
       multiply(Product<T>{.m = count,
                           .n = share.units.size(),
                           .k = layer.inputs,
                           .a = {inputs.data, inputs.stride},
                           .b = weights.input(gate, share.units.begin),
-                          .c = started.data + gate * layer.slot,
+                          .c = started.data + gate * gate_units.size(),
                           .c_stride = started.stride,
                           .bias = weights.biases[gate] + share.units.begin},
-               step);
+               step, steps.size());
     }
   }
 }
@@ -156,7 +161,7 @@ void Sweep<T>::advance(int64_t step) const {
                           .k = layer.hidden,
                           .a = {source.data, source.stride},
                           .b = weights.recurrent(gate, share.units.begin),
-                          .c = current.gates.data + recurrence.slot * layer.slot,
+                          .c = current.gates.data + recurrence.slot * current.slot,
                           .c_stride = current.gates.stride,
                           .accumulate = adds,
                           .bias = adds ? nullptr : weights.biases[recurrence.slot] + share.units.begin},
@@ -186,7 +191,9 @@ class ForwardKernel {
         split_(layer_, thread_count(), static_cast<bool>(p.input(lengths_input))),
         tapes_gates_(p.output(tape_output) && layer_.recompute != Recompute::full),
         tapes_states_(p.output(tape_output) && layer_.recompute == Recompute::none),
-        gates_size_(tapes_gates_ ? 0 : layer_.chunk * layer_.batch * layer_.gate_stride),
+        gates_size_(tapes_gates_ ? 0
+                                 : layer_.chunk * layer_.batch *
+                                       std::max(layer_.gate_stride, split_.units * private_stride(split_))),
         states_size_(tapes_states_ ? 0 : 2 * layer_.batch * layer_.state_stride),
         scratch_(p, layer_, split_, true),
         gates_(p.scratch<T>(layer_.directions * gates_size_)),
@@ -199,9 +206,13 @@ class ForwardKernel {
         Sweep<T> sweep(call, layer_, schedule, share, direction, scratch_);
         sweep.use_weights(call.in<T>(packed_input));
         T* tape = call.out<T>(tape_output);
-        const Ring<T> brief_gates{{gates_(call) + direction * gates_size_, layer_.gate_stride}, layer_.chunk};
         const Ring<T> brief_states{{states_(call) + direction * states_size_, layer_.state_stride}, 2};
-        sweep.gates = tapes_gates_ ? Ring<T>{sweep.taped_gates(tape), layer_.steps + 1} : brief_gates;
+        if (tapes_gates_) {
+          sweep.gates = {sweep.taped_gates(tape), layer_.steps + 1};
+        } else {
+          use_brief_gates(sweep, gates_(call) + direction * gates_size_);
+        }
+        sweep.load_peepholes();
         sweep.states = tapes_states_ ? Ring<T>{sweep.taped_states(tape), layer_.steps + 1} : brief_states;
         run(sweep, tapes_states_ ? nullptr : tape, call.out<T>(y_output));
       }
@@ -209,6 +220,20 @@ class ForwardKernel {
   }
 
  private:
+  int64_t private_stride(const Split& split) const {
+    return row_stride(layer_.cell.gate_slots() * split.widest(layer_));
+  }
+
+  /// Gates that no other thread reads get rows of their own, or the cores' prefetchers would fight over them.
+  void use_brief_gates(Sweep<T>& sweep, T* area) const {
+    sweep.gates = {{area, layer_.gate_stride}, layer_.chunk};
+    if (layer_.cell.phases() > 1) return;
+    const Share& share = sweep.share;
+    const int64_t stride = private_stride(share.split);
+    sweep.gates.rows = {area + share.unit_part * layer_.chunk * layer_.batch * stride, stride};
+    sweep.gate_units = {share.units.begin, share.units.begin + share.split.widest(layer_)};
+  }
+
   /// Both pointers may be null.
   void run(const Sweep<T>& sweep, T* checkpoints, T* y) const {
     const Schedule& schedule = sweep.schedule;

@@ -71,9 +71,6 @@ void read_functions(const AttributeReader& node, Cell& cell) {
   }
 }
 
-/// An odd number of cache lines, so that a column's elements spread over all of the cache's sets.
-int64_t row_stride(int64_t elements) { return (ceil_div(elements, line_elements) | 1) * line_elements; }
-
 Recompute read_recompute(const AttributeReader& node) {
   const auto mode = node.attribute_or<std::string_view>("recompute", "none");
   return mode == "none" ? Recompute::none : mode == "full" ? Recompute::full : Recompute::cell_and_tanh;

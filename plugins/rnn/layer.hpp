@@ -57,6 +57,9 @@ struct Axes {
 /// Slots are whole cache lines, and so whole vectors.
 constexpr int64_t line_elements = 16;
 
+/// An odd number of cache lines, so that a column's elements spread over all of the cache's sets.
+constexpr int64_t row_stride(int64_t elements) { return (ceil_div(elements, line_elements) | 1) * line_elements; }
+
 struct Layer {
   /// Needs all sizes to be known.
   Layer(const Signature& node, CellKind kind);

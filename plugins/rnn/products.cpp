@@ -56,25 +56,34 @@ void outer_products(const Product<float>& p) {
 }
 
 /// Computes the whole blocks of that many vectors from column `first` on, and returns where they end.
-template <int Vectors>
+template <int Rows, int Vectors>
 int64_t multiply_blocks(const Product<float>& p, int64_t first, bool backwards) {
   constexpr int64_t width = Vectors * lanes;
   const int64_t blocks = (p.n - first) / width;
-  const float* addend = p.accumulate ? p.c : p.bias;
   for (int64_t block = 0; block < blocks; ++block) {
     const int64_t column = first + (backwards ? blocks - 1 - block : block) * width;
-    Tile<1, Vectors> tile;
+    Tile<Rows, Vectors> tile;
     tile.add_product(p.a, p.b.data + column * p.k, panel_width, p.k, p.k * panel_width);
-    tile.for_each([&](int, int v, Vec& sum) HWY_ATTR {
-      store(addend != nullptr ? sum + load(addend + column + v * lanes) : sum, p.c + column + v * lanes);
+    tile.for_each([&](int r, int v, Vec& sum) HWY_ATTR {
+      float* c = p.c + r * p.c_stride + column + v * lanes;
+      if (p.bias != nullptr) sum += load(p.bias + column + v * lanes);
+      store(p.accumulate ? sum + load(c) : sum, c);
     });
   }
   return first + blocks * width;
 }
 
-void row_product(const Product<float>& p, bool backwards) {
+template <int Rows>
+int64_t multiply_panels(const Product<float>& p, bool backwards) {
   constexpr int busy_sums = 8;  // keep the multipliers busy
-  const int64_t done = multiply_blocks<tile_vectors>(p, multiply_blocks<busy_sums>(p, 0, backwards), backwards);
+  int64_t done = multiply_blocks<Rows, busy_sums / Rows>(p, 0, backwards);
+  if constexpr (Rows == 1) done = multiply_blocks<Rows, busy_sums / 2>(p, done, backwards);
+  return multiply_blocks<Rows, tile_vectors>(p, done, backwards);
+}
+
+void few_rows_product(const Product<float>& p, bool backwards) {
+  if (p.m == 0) return;
+  const int64_t done = p.m == 1 ? multiply_panels<1>(p, backwards) : multiply_panels<2>(p, backwards);
   if (done == p.n) return;
   Product<float> rest = p;
   rest.n -= done;
@@ -91,12 +100,14 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace tenon {
 
+int64_t vector_width() { return *TENON_DISPATCH(lanes); }
+
 void add_outer_products(const Product<float>& product) {
   if (product.n > 0) TENON_DISPATCH(outer_products)(product);
 }
 
-void multiply_row(const Product<float>& product, bool backwards) {
-  static const auto kernel = TENON_DISPATCH(row_product);
+void multiply_few_rows(const Product<float>& product, bool backwards) {
+  static const auto kernel = TENON_DISPATCH(few_rows_product);
   kernel(product, backwards);
 }
 

@@ -5,13 +5,18 @@
 
 namespace tenon {
 
+/// The floats in a vector of this processor.
+int64_t vector_width();
+
 /// c += a b for a packed b and an a whose columns are contiguous, which it reads in place: a weight's gradient.
 void add_outer_products(const Product<float>& product);
 inline void add_outer_products(const Product<double>& product) { multiply_serial(product); }
 
-/// One row of a times a packed b, with a bias or `accumulate` at most. Its time goes into fetching b; `backwards`
-/// starts with the last panels, which the product before left in the cache.
-void multiply_row(const Product<float>& product, bool backwards);
-inline void multiply_row(const Product<double>& product, bool /*backwards*/) { multiply_serial(product); }
+inline constexpr int64_t few_rows = 2;
+
+/// Up to few_rows of a times a packed b, with a bias or `accumulate` at most. Its time goes into fetching b;
+/// `backwards` starts with the last panels, which the product before left in the cache.
+void multiply_few_rows(const Product<float>& product, bool backwards);
+inline void multiply_few_rows(const Product<double>& product, bool /*backwards*/) { multiply_serial(product); }
 
 }  // namespace tenon

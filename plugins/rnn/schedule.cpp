@@ -3,30 +3,32 @@
 #include <cmath>
 #include <numeric>
 
-#include "plugins/common/product.hpp"
+#include "plugins/rnn/products.hpp"
 
 namespace tenon {
 namespace {
 
 // Costs, in the time of one multiplication.
-constexpr double least_weight_cost = 4;  // of a weight in a step, however few rows use it
-constexpr double cached_fetch_cost = 1;  // of a weight in a step, beside its multiplications
+constexpr double least_weight_cost = 3;  // of a weight in a product, however few rows use it
+constexpr double cached_fetch_cost = 1;  // of a weight in a product, beside its multiplications
 constexpr double memory_fetch_cost = 8;  // the same, for more weights than these:
 constexpr int64_t cached_weights = 1 << 22;
 constexpr double exchange_cost = 150;  // of reading a unit's state from another core, which may be on another die
-constexpr double barrier_cost = 15e3;
+constexpr double barrier_cost = 60e3;
 constexpr double thread_cost = 60e3;  // of a further thread in the parallel region
 
 double cost(const Layer& layer, const Split& split, bool may_be_ragged) {
-  const int64_t granules = ceil_div(ceil_div(layer.slot, unit_granule()), split.units);
-  const auto units = static_cast<double>(std::min(granules * unit_granule(), layer.slot));
+  const auto units = static_cast<double>(split.widest(layer));
   double rows = ceil_div(layer.batch, split.rows);
   // The thread with the longest sequences does more than its part.
   if (may_be_ragged && split.rows > 1) rows *= 1.5;
   const int64_t unit_weights = layer.cell.gates() * (layer.inputs + layer.hidden);
   const double fetch_cost = unit_weights * layer.hidden > cached_weights ? memory_fetch_cost : cached_fetch_cost;
-  double step = units * unit_weights * std::max(rows + fetch_cost, least_weight_cost);
-  if (split.units > 1) step += barrier_cost + exchange_cost * rows * (layer.slot - units);
+  const auto weight_cost = [&](double used_by) { return std::max(used_by + fetch_cost, least_weight_cost); };
+  const double projected = split.rows == 1 ? layer.chunk : 1;  // steps at once
+  double step = units * layer.cell.gates() *
+                (layer.inputs * weight_cost(projected * rows) / projected + layer.hidden * weight_cost(rows));
+  if (split.units > 1) step += layer.cell.phases() * (barrier_cost + exchange_cost * rows * (layer.slot - units));
   return step * layer.steps * layer.directions / split.directions + thread_cost * (split.threads() - 1);
 }
 
@@ -72,13 +74,18 @@ Split::Split(const Layer& layer, int threads, bool may_be_ragged) {
   }
 }
 
+int64_t Split::widest(const Layer& layer) const {
+  return std::min(round_up(ceil_div(layer.slot, units), unit_granule()), layer.slot);
+}
+
 Share::Share(const Layer& layer, const Split& split, const Team& team)
     : split(split),
       team(team),
       peer(team.index % peers()),
+      unit_part(peer / split.rows),
       row_part(peer % split.rows),
       directions(Span{0, layer.directions}.part(team.index / peers(), split.directions)),
-      units(Span{0, layer.slot}.part(peer / split.rows, split.units, unit_granule())),
+      units(Span{0, round_up(layer.hidden, vector_width())}.part(unit_part, split.units, unit_granule())),
       rows(Span{0, layer.batch}.part(row_part, split.rows)) {}
 
 }  // namespace tenon

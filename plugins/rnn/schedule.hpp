@@ -68,6 +68,8 @@ struct Split {
   Split(const Layer& layer, int threads, bool may_be_ragged);
 
   int threads() const { return directions * units * rows; }
+  /// The most units that a thread gets, padded.
+  int64_t widest(const Layer& layer) const;
 
   int directions = 1;
   int units = 1;
@@ -97,6 +99,7 @@ struct Share {
   Split split;
   Team team;
   int peer;  // among the threads of the direction
+  int unit_part;
   int row_part;
   Span directions;
   Span units;  // padded to whole vectors

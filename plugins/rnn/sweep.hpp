@@ -27,6 +27,9 @@ struct Sweep {
   /// Packs this thread's part of the weights into the scratch, unless it is given them.
   void use_weights(const T* packed);
 
+  /// Copies this thread's peepholes, laid out as its gates are.
+  void load_peepholes() const;
+
   /// The direction's part of a tape.
   Rows<T> taped_states(T* tape) const { return {tape + direction * layer.tape_size(), layer.state_stride}; }
   Rows<T> taped_gates(T* tape) const { return {taped_states(tape)[layer.taped_states()], layer.gate_stride}; }
@@ -41,6 +44,7 @@ struct Sweep {
     return tensor.at(schedule.time(step, row, layer.is_reversed(direction)), direction, schedule.sequence(row));
   }
   Step<T> block(int64_t step, int phase) const;
+  Rows<T> own_gates(int64_t step) const { return own(gates.at(schedule, step)).from(0, -gate_units.begin); }
   /// This thread's block of a step's rows.
   Rows<T> own(Rows<T> all) const { return all.from(share.rows.begin, share.units.begin); }
 
@@ -61,9 +65,9 @@ struct Sweep {
   /// Computes the next state from gates that are complete.
   void replay(int64_t step) const;
 
-  /// Rows of a step times packed weights.
-  void multiply(const Product<T>& product, int64_t step) const {
-    if (layer.batch == 1 && product.m == 1) return multiply_row(product, step % 2 == 1);
+  /// Rows of up to that many steps times packed weights. The choice of kernel must not depend on the thread's share.
+  void multiply(const Product<T>& product, int64_t step, int64_t steps = 1) const {
+    if (steps * layer.batch <= few_rows) return multiply_few_rows(product, step % 2 == 1);
     multiply_serial(product);
   }
 
@@ -80,7 +84,8 @@ struct Sweep {
   T* peepholes;
   Rows<T> inputs;
   Ring<T> gates;
-  Ring<T> states;  // a step's rows hold the state that it starts from
+  Span gate_units;  // those that a slot of `gates` holds: all, or only this thread's
+  Ring<T> states;   // a step's rows hold the state that it starts from
 };
 
 /// The kernels of the forward ops and of ai.tenon.RecurrentGrad.
