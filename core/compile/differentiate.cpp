@@ -60,15 +60,7 @@ class Backward {
       within([&] { return describe(*node); },
              [&] {
                require(++expansions_[node->origin.get()] < max_expansions, "its expansion never ends");
-               node->retired = true;
-               const bool was_in_place = std::exchange(emitter_.in_place, true);
-               const Values results = emitter_.expand(*node);
-               emitter_.in_place = was_in_place;
-               for (size_t i = 0; i < results.size(); ++i) {
-                 Value* output = node->outputs[i];
-                 const bool is_used = output != nullptr && (!output->uses.empty() || output->is_result);
-                 if (output != nullptr && (is_used || results[i] != nullptr)) emitter_.replace(output, results[i]);
-               }
+               emitter_.expand_in_place(*node);
              });
       changed = true;
     }

@@ -48,10 +48,6 @@ uint64_t hash_of(const Node& node) {
   return hash;
 }
 
-bool has_bodies(const Node& node) {
-  return std::any_of(node.attributes.begin(), node.attributes.end(), [](auto& a) { return a.body.graph != nullptr; });
-}
-
 }  // namespace
 
 void learn(Value& value, const Tensor& other) {
@@ -71,7 +67,9 @@ Emitter::Emitter(Context& context, std::shared_ptr<ir::Graph> graph, Emitter* pa
 }
 
 Value* Emitter::input(std::string name, const Tensor& type) {
-  return graph_->add_input(std::move(name), with_symbols(Tensor::of_type(*type.abi())));
+  Tensor described = Tensor::of_type(*type.abi());
+  described.set_device(nullptr);  // placement comes later
+  return graph_->add_input(std::move(name), with_symbols(described));
 }
 
 Value* Emitter::constant(Tensor tensor, std::string name) {
@@ -136,7 +134,7 @@ Values Emitter::settle(Node& node) {
   infer(node);
 
   const DType dtype = kernel_type(node);
-  const bool has_kernel = op.kernel("cpu", dtype) != nullptr;
+  const bool has_kernel = op.kernel("cpu", dtype) != nullptr || op.kernel(context_.device, dtype) != nullptr;
   const bool widens_ints = op.has(TENON_OP_WIDENS_INTS) && integers.contains(dtype) && dtype != DType::uint64;
   const DType wide = halves.contains(dtype) ? DType::float32 : widens_ints ? DType::int64 : dtype;
   const bool can_run = has_kernel || op.kernel("cpu", wide) != nullptr;
@@ -175,7 +173,7 @@ void Emitter::infer(Node& node) {
   for (Value* output : node.outputs) results.push_back(output != nullptr ? &output->type : nullptr);
   Call call(node, types_of(node.inputs), results);
   // Each trial starts from the body as it was given.
-  const std::vector<ir::Attribute> given = has_bodies(node) ? node.attributes : std::vector<ir::Attribute>();
+  const std::vector<ir::Attribute> given = node.has_bodies() ? node.attributes : std::vector<ir::Attribute>();
   call.lower_body = [&](const char* name, std::span<const Tensor> input_types) {
     const size_t index = node.attribute(name) - node.attributes.data();
     Emitter& inner = begin_body(input_types);
@@ -213,6 +211,20 @@ Values Emitter::widen(const Node& node, DType wide) {
   return results;
 }
 
+/// Mixed precision: a node of the model, between casts from and back to float32.
+Values Emitter::emit_in_bf16(Node draft) {
+  const auto is = [](const Value* value, DType dtype) { return value != nullptr && value->type.dtype() == dtype; };
+  if (!is(draft.inputs.empty() ? nullptr : draft.inputs[0], DType::float32)) return emit(std::move(draft));
+  for (size_t i = 0; i < draft.input_count; ++i) {
+    if (is(draft.inputs[i], DType::float32)) draft.inputs[i] = cast(draft.inputs[i], DType::bfloat16);
+  }
+  Values results = emit(std::move(draft));
+  for (Value*& result : results) {
+    if (is(result, DType::bfloat16)) result = cast(result, DType::float32);
+  }
+  return results;
+}
+
 /// Constants for the outputs, if they can be computed now; otherwise nothing. Sizes that are only partly known pass
 /// through ops that merely move them, and stay with the node's outputs.
 Values Emitter::fold(const Node& node) {
@@ -220,7 +232,7 @@ Values Emitter::fold(const Node& node) {
     return std::all_of(node.outputs.begin(), node.outputs.end(),
                        [&](Value* v) { return v == nullptr || test(v->type); });
   };
-  if (node.outputs.empty() || node.has(impure) || has_bodies(node)) return {};
+  if (node.outputs.empty() || node.has(impure) || node.has_bodies()) return {};
   if (!every_output([](const Tensor& type) { return type.has_value(); })) {
     size_t input_bytes = 0;
     bool is_partial = false;
@@ -341,7 +353,8 @@ void Emitter::lower(const Node& node, Bindings& bindings) {
   within(place, [&] {
     require(draft.op != nullptr, "no pack offers this op");
     const Agent outer = std::exchange(agent, {node.origin, node.stream, agent.position});
-    const Values results = emit(std::move(draft));
+    const bool in_bf16 = context_.mixed_precision && node.op == nullptr && draft.op->has(TENON_OP_SAFE_IN_BF16);
+    const Values results = in_bf16 ? emit_in_bf16(std::move(draft)) : emit(std::move(draft));
     agent = outer;
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       if (node.outputs[i] == nullptr) continue;
@@ -414,6 +427,18 @@ Values Emitter::expand(const Node& node) {
     if (node.op->shape_rule) learn(*results[i], inferred);
   }
   return results;
+}
+
+void Emitter::expand_in_place(Node& node) {
+  node.retired = true;
+  const bool was_in_place = std::exchange(in_place, true);
+  const Values results = expand(node);
+  in_place = was_in_place;
+  for (size_t i = 0; i < results.size(); ++i) {
+    Value* output = node.outputs[i];
+    const bool is_used = output != nullptr && (!output->uses.empty() || output->is_result);
+    if (output != nullptr && (is_used || results[i] != nullptr)) replace(output, results[i]);
+  }
 }
 
 void Emitter::replace(Value* old_value, Value* new_value) {

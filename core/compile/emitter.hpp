@@ -26,6 +26,9 @@ struct Context {
 
   std::shared_ptr<const Registry> registry;
   std::string device = "cpu";
+  std::shared_ptr<Device> stream;  ///< null on the CPU
+  bool allow_fallback = true;
+  bool mixed_precision = false;
   Goal goal = Goal::run;
   bool optimize = true;
   bool training = false;
@@ -81,6 +84,8 @@ class Emitter : public TenonEditor {
                TenonValue* const* output_gradients = nullptr, uint8_t* needed = nullptr);
   /// The node's expansion, with a value for each of its outputs.
   Values expand(const ir::Node& node);
+  /// Replaces a node of the graph by its expansion.
+  void expand_in_place(ir::Node& node);
   /// Checks that `new_value` can stand for `old_value`, and replaces it.
   void replace(ir::Value* old_value, ir::Value* new_value);
 
@@ -101,6 +106,7 @@ class Emitter : public TenonEditor {
   Values settle(ir::Node& node);
   void infer(ir::Node& node);
   Values widen(const ir::Node& node, DType wide);
+  Values emit_in_bf16(ir::Node draft);
   Values fold(const ir::Node& node);
   const ir::Node* find_twin(const ir::Node& node) const;
   void record_state(const OpEntry& op, const Values& inputs, const Values& results);

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/device/device.hpp"
 #include "core/support/log.hpp"
 #include "core/support/text.hpp"
 
@@ -91,7 +92,12 @@ bool sweep(Emitter& emitter, std::span<const RewriteEntry* const> entries) {
 
 void rewrite(Emitter& emitter, int last_stage) {
   Context& context = emitter.context();
-  const std::vector<const RewriteEntry*>& all = context.registry->rewrites();
+  std::vector<const RewriteEntry*> all = context.registry->rewrites();
+  std::erase_if(all, [&](const RewriteEntry* entry) {
+    const LoadedPack* pack = entry->rule.pack;
+    return entry->stage >= TENON_STAGE_FUSE &&
+           (context.stream ? pack != context.stream->pack() : !pack->devices.empty());
+  });
   const bool was_in_place = std::exchange(emitter.in_place, true);
   for (auto first = all.begin(); context.optimize && first != all.end() && (*first)->stage <= last_stage;) {
     const auto last = std::find_if(first, all.end(), [&](auto* entry) { return entry->stage != (*first)->stage; });

@@ -34,6 +34,10 @@ bool Node::reads(size_t i) const {
   return inputs[i] != nullptr && (i >= input_count || !op->input(i).has(TENON_PARAM_SHAPE_ONLY));
 }
 
+bool Node::has_bodies() const {
+  return std::any_of(attributes.begin(), attributes.end(), [](auto& a) { return a.body.graph != nullptr; });
+}
+
 void Node::gather_captures() {
   inputs.resize(input_count);
   std::unordered_set<const Value*> listed;

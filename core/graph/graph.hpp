@@ -13,15 +13,16 @@
 #include "core/graph/attribute.hpp"
 
 namespace tenon {
+struct KernelEntry;
 struct OpEntry;
-}
+}  // namespace tenon
 
 namespace tenon::ir {
 
 struct Node;
 
 struct Value : TenonValue {
-  bool is_constant() const { return producer == nullptr && type.has_value(); }
+  bool is_constant() const { return producer == nullptr && type.raw() != nullptr; }
   /// The nodes that read its elements and are not retired, once per use.
   std::vector<Node*> readers() const;
 
@@ -52,6 +53,7 @@ struct Node : TenonNode {
   /// Whether the elements of operand i matter, and not only its shape.
   bool reads(size_t i) const;
   bool has(uint32_t trait) const { return (traits & trait) != 0; }
+  bool has_bodies() const;
   /// Lists the values that its bodies capture after its own inputs.
   void gather_captures();
 
@@ -66,7 +68,8 @@ struct Node : TenonNode {
   std::string other_fields;  ///< of its NodeProto, kept for saving
 
   const OpEntry* op = nullptr;
-  uint32_t traits = 0;  ///< the op's and its bodies'
+  const KernelEntry* device_kernel = nullptr;  ///< if it runs on the session's device
+  uint32_t traits = 0;                         ///< the op's and its bodies'
   std::shared_ptr<const Origin> origin;
   uint64_t stream = 0;   ///< tells its random numbers from other nodes'
   int64_t position = 0;  ///< nodes run in this order, where their inputs allow

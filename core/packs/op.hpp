@@ -48,6 +48,8 @@ struct KernelEntry {
   std::string device;
   TypeSet types;
   Callback<decltype(TenonKernel::prepare)> prepare;
+  uint64_t host_inputs = 0;
+  decltype(TenonKernel::accepts) accepts = nullptr;
 };
 
 /// One version of an op. In a registry it holds what all packs gave it; in a pack, what that one gave.
@@ -66,6 +68,7 @@ struct OpEntry : TenonOp {
   const LoadedPack* pack = nullptr;  ///< that defines it
   bool defined = false;              ///< false while it only extends another pack's schema
   std::string doc;
+  std::vector<std::string> examples;
   uint32_t traits = 0;
   std::vector<std::string> roles;
   std::vector<std::pair<std::string, TypeSet>> type_variables;
@@ -88,6 +91,12 @@ struct RewriteEntry {
   Callback<TenonRule> rule;
 };
 
+struct DeviceEntry {
+  std::string name;
+  TenonDevice functions;
+  const LoadedPack* pack;
+};
+
 /// One library, loaded or refused.
 struct LoadedPack : TenonPack {
   std::filesystem::path file;
@@ -99,6 +108,7 @@ struct LoadedPack : TenonPack {
   std::deque<OpEntry> ops;
   std::vector<RewriteEntry> rewrites;
   std::vector<AttributeSchema> options;
+  std::vector<DeviceEntry> devices;
   std::map<std::string, const void*> services;
 };
 

@@ -51,6 +51,7 @@ void serve_registration(TenonHost& table) {
   table.define_op = start_op<true>;
   table.extend_op = start_op<false>;
   table.set_doc = [](TenonOp* op, const char* doc) { unwrap(op).doc = or_empty(doc); };
+  table.add_example = [](TenonOp* op, const char* example) { unwrap(op).examples.push_back(or_empty(example)); };
   table.add_traits = [](TenonOp* op, uint32_t traits) { unwrap(op).traits |= traits; };
   table.add_role = [](TenonOp* op, const char* role) { unwrap(op).roles.push_back(or_empty(role)); };
   table.add_type_variable = [](TenonOp* op, const char* name, uint64_t types) {
@@ -74,8 +75,11 @@ void serve_registration(TenonHost& table) {
     });
   };
   table.add_kernel = [](TenonOp* op, const TenonKernel* kernel) {
-    unwrap(op).kernels.push_back(
-        {or_empty(kernel->device), TypeSet(kernel->types), {kernel->prepare, kernel->user, unwrap(op).pack}});
+    unwrap(op).kernels.push_back({or_empty(kernel->device),
+                                  TypeSet(kernel->types),
+                                  {kernel->prepare, kernel->user, unwrap(op).pack},
+                                  kernel->host_inputs,
+                                  kernel->accepts});
   };
   table.add_rewrite = [](TenonPack* pack, const char* name, const char* domain, const char* op_type, int32_t stage,
                          TenonRule rule, void* user) {
@@ -84,6 +88,9 @@ void serve_registration(TenonHost& table) {
   };
   table.add_option = [](TenonPack* pack, const TenonAttribute* value, const TenonAttribute* choices) {
     record(unwrap(pack), [&] { unwrap(pack).options.push_back(to_schema(*value, 0, choices)); });
+  };
+  table.add_device = [](TenonPack* pack, const TenonDevice* device) {
+    unwrap(pack).devices.push_back({or_empty(device->name), *device, &unwrap(pack)});
   };
   table.add_service = [](TenonPack* pack, const char* name, const void* service) {
     unwrap(pack).services[or_empty(name)] = service;

@@ -89,11 +89,18 @@ void Registry::merge(OpEntry& into, const OpEntry& from) {
 std::vector<std::string> Registry::devices() const {
   std::set<std::string> names = {"cpu"};
   for (const LoadedPack* pack : used_) {
-    for (const OpEntry& op : pack->ops) {
-      for (const KernelEntry& kernel : op.kernels) names.insert(kernel.device);
-    }
+    for (const DeviceEntry& entry : pack->devices) names.insert(entry.name);
   }
   return {names.begin(), names.end()};
+}
+
+const DeviceEntry* Registry::device(std::string_view name) const {
+  for (const LoadedPack* pack : used_) {
+    for (const DeviceEntry& entry : pack->devices) {
+      if (entry.name == name) return &entry;
+    }
+  }
+  return nullptr;
 }
 
 const OpEntry* Registry::find(std::string_view domain, std::string_view op_type, int opset) const {

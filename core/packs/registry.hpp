@@ -24,8 +24,10 @@ class Registry {
   const std::map<std::string, std::map<int, OpEntry>, std::less<>>& ops() const { return ops_; }
   /// A line for each claim that lost to an earlier pack's, or that extends an op which no pack defines.
   const std::vector<std::string>& notes() const { return notes_; }
-  /// "cpu", and any for which a pack has a kernel.
+  /// "cpu", and those that packs add.
   std::vector<std::string> devices() const;
+  /// Null if no pack adds it.
+  const DeviceEntry* device(std::string_view name) const;
 
   /// The schema in force at an opset, where 0 is the newest; null if there is none.
   const OpEntry* find(std::string_view domain, std::string_view op_type, int opset) const;

@@ -1,9 +1,7 @@
 #include "core/run/call.hpp"
 
-#include <cstring>
-
+#include "core/device/device.hpp"
 #include "core/packs/host.hpp"
-#include "core/tensor/memory.hpp"
 
 namespace tenon {
 
@@ -43,6 +41,7 @@ bool Call::infer() {
 
 bool Call::prepare() {
   release_kernel();
+  if (runtime->device != nullptr) stream = runtime->device->stream();
   const auto& kernel = runtime->kernel->prepare;
   is_prepared_ = finished(kernel.function(kernel.user, this, &prepared_));
   for (const Alias& view : is_prepared_ ? views : std::vector<Alias>()) {
@@ -61,6 +60,12 @@ void Call::release_kernel() {
   overwrites.clear();
 }
 
+void Call::set_scratch(const Tensor& memory, size_t offset) {
+  const Tensor start = memory.view(DType::uint8, {0}, offset);
+  scratch = start.raw();
+  scratch_offset = start.abi()->offset;
+}
+
 void Call::run() { check(prepared_.run(prepared_.state, this)); }
 
 void Call::run_alone() {
@@ -71,24 +76,34 @@ void Call::run_alone() {
     if (made == nullptr) continue;
     const Tensor shared = operands[view.input]->view(made->dtype(), made->shape(), view.offset);
     if (fixed[view.output]) {
-      std::memcpy(made->raw(), shared.raw(), shared.bytes());
+      made->copy_from(shared);
     } else {
       *made = shared.owned();
     }
   }
   for (int i = 0; i < output_count; ++i) {
     Tensor* made = output(i);
-    if (made != nullptr && made->has_shape() && made->raw() == nullptr) *made = Tensor(made->dtype(), made->shape());
+    if (made != nullptr && made->has_shape() && made->raw() == nullptr) *made = made->allocated();
   }
   if (!skipped && has_run()) {
-    const std::shared_ptr<void> memory = scratch_bytes() > 0 ? allocate_bytes(scratch_bytes()) : nullptr;
-    scratch = memory.get();
+    Tensor memory;
+    if (scratch_bytes() > 0) {
+      memory = Tensor::of_type(DType::uint8, {static_cast<int64_t>(scratch_bytes())});
+      memory.set_device(runtime->device);
+      set_scratch(memory = memory.allocated(), 0);
+    }
     run();
   }
   for (int i = 0; i < output_count; ++i) {
     const Tensor* made = output(i);
     require(made == nullptr || fixed[i] || made->owner() || made->is_none(), "the kernel did not make output ", i);
   }
+}
+
+Tensor without_shape(const Tensor& type) {
+  TenonTensor described = *type.abi();
+  described.rank = -1;
+  return Tensor::of_type(described);
 }
 
 bool is_compatible(const Tensor& found, const Tensor& expected) {

@@ -22,6 +22,7 @@ struct NodeRuntime {
   };
 
   const KernelEntry* kernel = nullptr;
+  Device* device = nullptr;  ///< of the kernel
   std::map<std::string, Body, std::less<>> bodies;
   std::recursive_mutex mutex;
   std::map<std::string, std::shared_ptr<void>> shared;
@@ -57,6 +58,8 @@ class Call : public TenonCall {
   bool has_run() const { return prepared_.run != nullptr; }
   size_t scratch_bytes() const { return prepared_.scratch_bytes; }
 
+  void set_scratch(const Tensor& memory, size_t offset);
+
   /// Runs the prepared kernel on outputs and scratch that are in place.
   void run();
   /// Also prepares it, if need be, and provides its scratch and whatever outputs are not `fixed`.
@@ -80,6 +83,9 @@ class Call : public TenonCall {
   TenonPrepared prepared_ = {};
   bool is_prepared_ = false;
 };
+
+/// An output as a shape rule finds it.
+Tensor without_shape(const Tensor& type);
 
 /// Checks that a tensor has the type and the shape that were inferred for it.
 bool is_compatible(const Tensor& found, const Tensor& expected);

@@ -1,5 +1,4 @@
 // The host's functions for shape rules and kernels.
-#include <cstring>
 
 #include "core/packs/host.hpp"
 #include "core/run/call.hpp"
@@ -21,6 +20,7 @@ const TenonTensor* input_value(TenonCall* handle, int32_t input) {
   Call& call = unwrap(handle);
   if (input < 0 || input >= call.input_count || call.operands[input] == nullptr) return nullptr;
   const Tensor& tensor = *call.operands[input];
+  if (tensor.device() != nullptr) return nullptr;
   call.values_read.push_back(input);
   if (!tensor.has_value()) call.missed_value = true;
   return tensor.raw() != nullptr ? tensor.abi() : nullptr;
@@ -30,10 +30,11 @@ void set_output_type(Call& call, int output, const TenonTensor& described) {
   Tensor* slot = call.output(output);
   if (slot == nullptr) return;
   Tensor type = Tensor::of_type(described);
+  type.set_device(slot->device());
   if (call.fixed[output]) {
     return require(is_compatible(type, *slot), "output ", output, " is ", type, ", but ", *slot, " had been inferred");
   }
-  if (described.data != nullptr) {
+  if (described.data != nullptr && type.device() == nullptr) {
     type.bind(described.data);
     type = type.clone();
     if (type.dtype() == DType::int64 && !all_known(type.to_vector<int64_t>()))
@@ -89,7 +90,9 @@ void allocate(Call& call, int output, const Shape& shape) {
   Tensor* slot = call.output(output);
   if (slot == nullptr || (slot->raw() != nullptr && slot->shape() == shape)) return;
   require(!call.fixed[output], "output ", output, " has the shape ", shape, ", but ", *slot, " had been inferred");
-  *slot = Tensor(slot->dtype(), shape);
+  Tensor type = Tensor::of_type(slot->dtype(), Dims(shape.begin(), shape.end()));
+  type.set_device(slot->device());
+  *slot = type.allocated();
 }
 
 void set_output(Call& call, int output, const Tensor& tensor) {
@@ -98,9 +101,9 @@ void set_output(Call& call, int output, const Tensor& tensor) {
   const Tensor& inferred = call.fixed[output] ? *slot : call.graph_node().outputs[output]->type;
   require(is_compatible(tensor, inferred), "output ", output, " is ", tensor, ", but ", inferred, " had been inferred");
   if (call.fixed[output]) {
-    std::memmove(slot->raw(), tensor.raw(), tensor.bytes());
+    slot->copy_from(tensor);
   } else {
-    *slot = tensor.owned();
+    *slot = tensor.on(slot->device()).owned();
   }
 }
 

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <utility>
 
+#include "core/device/device.hpp"
 #include "core/run/profile.hpp"
 #include "core/support/text.hpp"
 
@@ -43,15 +44,26 @@ bool Plan::fits(std::span<const Tensor* const> feeds) const {
   return true;
 }
 
-void Plan::bind(const Block& block, const std::byte* start) {
-  for (const auto& [value, offset] : block.values) tensors_[value].bind(start + offset);
+void Plan::bind(const Block& block, const Tensor& memory, size_t offset) {
+  for (const auto& [value, inner_offset] : block.values) {
+    Tensor& tensor = tensors_[value];
+    const TenonTensor before = *tensor.abi();
+    tensor.bind(memory, offset + inner_offset);
+    if (block.on_device && (before.data != tensor.raw() || before.offset != tensor.abi()->offset))
+      has_run_in_place_ = false;
+  }
 }
 
-std::vector<Tensor> Plan::run(std::span<const Tensor* const> feeds, uint64_t key, std::byte* arena) {
+std::vector<Tensor> Plan::run(std::span<const Tensor* const> feeds, uint64_t key, const Arenas& arenas) {
   key_ = key;
-  if (std::exchange(arena_, arena) != arena) {
-    for (const Block& block : arena_blocks_) bind(block, arena + block.space.offset);
-    for (Step* step : steps_) step->call.scratch = arena + step->scratch.offset;
+  if (std::exchange(arena_generation_, arenas.generation) != arenas.generation) {
+    const auto arena = [&](bool on_device) -> const Tensor& { return on_device ? arenas.device : arenas.host; };
+    for (const Block& block : arena_blocks_) bind(block, arena(block.on_device), block.space.offset);
+    for (Step* step : steps_) {
+      if (step->scratch.bytes > 0)
+        step->call.set_scratch(arena(step->call.runtime->device != nullptr), step->scratch.offset);
+    }
+    has_run_in_place_ = false;
   }
   std::vector<Tensor> results(program_.outputs.size());
   for (const Block& block : call_blocks_) {
@@ -59,27 +71,20 @@ std::vector<Tensor> Plan::run(std::span<const Tensor* const> feeds, uint64_t key
       const Tensor& type = tensors_[program_.outputs[block.index]];
       results[block.index] = Tensor(type.dtype(), type.shape());
     }
-    bind(block, block.home == Block::Home::result ? results[block.index].raw() : feeds[block.index]->raw());
+    bind(block, block.home == Block::Home::result ? results[block.index] : *feeds[block.index]);
   }
   for (size_t v = 0; v < feeds.size(); ++v) {
     if (dynamic_[v]) tensors_[v] = *feeds[v];
   }
 
-  Profile* const profile = Profile::active;
-  for (Step* step : steps_) {
-    const ir::Node& node = step->call.graph_node();
-    within([&] { return describe(node) + describe_inputs(node, step->call.operands); },
-           [&] {
-             if (profile == nullptr) return run_step(*step);
-             record(*profile, node, [&] { run_step(*step); });
-           });
-  }
+  run_segments();
 
   for (size_t i = 0; i < results.size(); ++i) {
     const int v = program_.outputs[i];
     if (!results[i].owner()) results[i] = tensors_[v].owned();
   }
   apply_updates(feeds);
+  if (program_.device() != nullptr) program_.device()->synchronize();
   for (const int v : program_.outputs) {
     if (dynamic_[v]) tensors_[v] = {};
   }
@@ -87,6 +92,36 @@ std::vector<Tensor> Plan::run(std::span<const Tensor* const> feeds, uint64_t key
     if (dynamic_[v]) tensors_[v] = {};
   }
   return results;
+}
+
+/// A segment is recorded on its second run, by when its kernels have compiled and allocated what they need.
+void Plan::run_segments() {
+  const bool replays = std::exchange(has_run_in_place_, true) && Profile::active == nullptr;
+  size_t done = 0;
+  for (Segment& segment : segments_) {
+    if (!replays) {
+      segment.recording.reset();
+      continue;
+    }
+    run_steps(std::exchange(done, segment.last), segment.first);
+    if (!segment.recording)
+      segment.recording = program_.device()->record([&] { run_steps(segment.first, segment.last); });
+    program_.device()->replay(segment.recording.get());
+  }
+  run_steps(done, steps_.size());
+}
+
+void Plan::run_steps(size_t first, size_t last) {
+  Profile* const profile = Profile::active;
+  for (Step* step : std::span(steps_).subspan(first, last - first)) {
+    const ir::Node& node = step->call.graph_node();
+    const auto run_and_wait = [&] {
+      run_step(*step);
+      if (program_.device() != nullptr) program_.device()->synchronize();
+    };
+    const auto place = [&] { return describe(node) + describe_inputs(node, step->call.operands); };
+    within(place, [&] { profile == nullptr ? run_step(*step) : record(*profile, node, run_and_wait); });
+  }
 }
 
 void Plan::run_step(Step& step) {
@@ -110,10 +145,7 @@ void Plan::refresh(Step& step) {
   const ir::Node& node = call.graph_node();
   call.release_kernel();
   for (int i = 0; i < call.output_count; ++i) {
-    if (call.output(i) == nullptr || call.fixed[i]) continue;
-    const Tensor& inferred = node.outputs[i]->type;
-    *call.output(i) = Tensor::of_type(inferred.dtype());
-    call.output(i)->set_kind(inferred.abi()->kind, inferred.abi()->flags & TENON_IS_OPTIONAL);
+    if (call.output(i) != nullptr && !call.fixed[i]) *call.output(i) = without_shape(node.outputs[i]->type);
   }
   call.infer();
   for (int i = 0; i < call.output_count; ++i) {
@@ -140,8 +172,7 @@ void Plan::apply_updates(std::span<const Tensor* const> feeds) {
   }
   for (size_t i = 0; i < copied_updates_.size(); ++i) {
     const auto& [variable, v] = copied_updates_[i];
-    const Tensor& value = stage_updates_ ? staged[i] : tensors_[v];
-    std::memcpy(feeds[variable]->raw(), value.raw(), value.bytes());
+    feeds[variable]->copy_from(stage_updates_ ? staged[i] : tensors_[v]);
   }
 }
 

@@ -10,14 +10,22 @@
 
 namespace tenon {
 
+/// The memory that all plans of one executor share.
+struct Arenas {
+  Tensor host;
+  Tensor device;
+  int generation = 0;  ///< counts how often either has moved
+};
+
 /// One thread runs a plan at a time. plan_build.cpp makes it, and plan.cpp runs it.
 class Plan {
  public:
   Plan(const Program& program, std::span<const Tensor* const> feeds);
 
   bool fits(std::span<const Tensor* const> feeds) const;
-  size_t arena_bytes() const { return arena_bytes_; }
-  std::vector<Tensor> run(std::span<const Tensor* const> feeds, uint64_t key, std::byte* arena);
+  size_t host_bytes() const { return host_bytes_; }
+  size_t device_bytes() const { return device_bytes_; }
+  std::vector<Tensor> run(std::span<const Tensor* const> feeds, uint64_t key, const Arenas& arenas);
 
  private:
   class Builder;
@@ -42,11 +50,21 @@ class Plan {
 
     Reservation space;
     Home home = Home::arena;
-    int index = -1;                              ///< of the feed or the output
+    int index = -1;  ///< of the feed or the output
+    bool on_device = false;
     std::vector<std::pair<int, size_t>> values;  ///< with their offsets
   };
 
-  void bind(const Block& block, const std::byte* start);
+  /// Steps [first, last) only launch work on the device, which can replay them.
+  struct Segment {
+    size_t first;
+    size_t last;
+    std::shared_ptr<void> recording;
+  };
+
+  void bind(const Block& block, const Tensor& memory, size_t offset = 0);
+  void run_steps(size_t first, size_t last);
+  void run_segments();
   void run_step(Step& step);
   void refresh(Step& step);
   void apply_updates(std::span<const Tensor* const> feeds);
@@ -60,8 +78,11 @@ class Plan {
   std::vector<Block> call_blocks_;  ///< feeds and results, which move with every call
   std::vector<std::pair<int, int>> copied_updates_;
   bool stage_updates_ = false;  ///< a variable's new value is another variable's old one
-  size_t arena_bytes_ = 0;
-  std::byte* arena_ = nullptr;
+  std::vector<Segment> segments_;
+  bool has_run_in_place_ = false;  ///< since anything on the device last moved
+  size_t host_bytes_ = 0;
+  size_t device_bytes_ = 0;
+  int arena_generation_ = 0;
   uint64_t key_ = 0;
 };
 

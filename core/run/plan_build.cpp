@@ -1,5 +1,6 @@
 #include <limits>
 
+#include "core/device/device.hpp"
 #include "core/run/plan.hpp"
 #include "core/support/text.hpp"
 
@@ -25,6 +26,7 @@ class Plan::Builder {
     for (size_t i = 0; i < live_.size(); ++i) place_outputs(static_cast<int>(i));
     place_results();
     lay_out();
+    find_segments();
   }
 
  private:
@@ -67,8 +69,7 @@ class Plan::Builder {
         tensor(v) = value.type;
         places_[v].known = true;
       } else {
-        tensor(v) = Tensor::of_type(value.type.dtype());
-        tensor(v).set_kind(value.type.abi()->kind, value.type.abi()->flags & TENON_IS_OPTIONAL);
+        tensor(v) = without_shape(value.type);
       }
     }
   }
@@ -80,8 +81,8 @@ class Plan::Builder {
     std::vector<Tensor*> results;
     operands.reserve(instruction.inputs.size());
     bool shapes_known = true;
-    bool data_known =
-        !node.has(TENON_OP_RANDOM | TENON_OP_SIDE_EFFECT | TENON_OP_COLLECTIVE) && instruction.runtime->bodies.empty();
+    bool data_known = !node.has(TENON_OP_RANDOM | TENON_OP_SIDE_EFFECT | TENON_OP_COLLECTIVE) &&
+                      instruction.runtime->bodies.empty() && instruction.runtime->device == nullptr;
     for (size_t i = 0; i < instruction.inputs.size(); ++i) {
       const int v = instruction.inputs[i];
       operands.push_back(v >= 0 ? &tensor(v) : nullptr);
@@ -272,18 +273,43 @@ class Plan::Builder {
     for (int v = 0; v < std::ssize(places_); ++v) {
       if (!is_placed(v)) continue;
       const Place& place = places_[v];
-      if (places_[place.root].known) tensor(v).bind(tensor(place.root).raw() + place.offset);
-      if (places_[place.root].block >= 0) blocks_[places_[place.root].block].values.emplace_back(v, place.offset);
+      if (places_[place.root].known) tensor(v).bind(tensor(place.root), place.offset);
+      if (places_[place.root].block < 0) continue;
+      Block& block = blocks_[places_[place.root].block];
+      block.values.emplace_back(v, place.offset);
+      block.on_device = tensor(v).device() != nullptr;
     }
     for (Block& block : blocks_) {
       (block.home == Block::Home::arena ? plan_.arena_blocks_ : plan_.call_blocks_).push_back(std::move(block));
     }
-    std::vector<Reservation*> reservations;
-    for (Block& block : plan_.arena_blocks_) reservations.push_back(&block.space);
+    std::vector<Reservation*> on_host;
+    std::vector<Reservation*> on_device;
+    for (Block& block : plan_.arena_blocks_) (block.on_device ? on_device : on_host).push_back(&block.space);
     for (Step* step : plan_.steps_) {
-      if (step->scratch.bytes > 0) reservations.push_back(&step->scratch);
+      if (step->scratch.bytes > 0)
+        (step->call.runtime->device != nullptr ? on_device : on_host).push_back(&step->scratch);
     }
-    plan_.arena_bytes_ = place_in_arena(reservations);
+    plan_.host_bytes_ = place_in_arena(on_host);
+    plan_.device_bytes_ = place_in_arena(on_device);
+  }
+
+  /// A launch can be replayed if it is the same in every run: it is not random, and what it reads on the host is fixed.
+  void find_segments() {
+    if (program_.device() == nullptr || !program_.device()->can_record()) return;
+    const auto is_fixed = [&](const Tensor* operand) {
+      return operand == nullptr || operand->device() != nullptr || places_[operand - plan_.tensors_.data()].known;
+    };
+    for (size_t i = 0; i < plan_.steps_.size(); ++i) {
+      const Call& call = plan_.steps_[i]->call;
+      const ir::Node& node = call.graph_node();
+      bool replays =
+          plan_.steps_[i]->plain && call.runtime->device != nullptr && !node.has(TENON_OP_RANDOM | TENON_OP_COLLECTIVE);
+      for (size_t k = 0; k < call.operands.size(); ++k)
+        replays = replays && (!node.reads(k) || is_fixed(call.operands[k]));
+      if (!replays) continue;
+      if (plan_.segments_.empty() || plan_.segments_.back().last != i) plan_.segments_.push_back({i, i});
+      ++plan_.segments_.back().last;
+    }
   }
 
   Plan& plan_;

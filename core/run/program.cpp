@@ -3,7 +3,9 @@
 #include <list>
 
 #include "core/compile/schema.hpp"
+#include "core/device/device.hpp"
 #include "core/run/plan.hpp"
+#include "core/support/text.hpp"
 #include "core/tensor/memory.hpp"
 
 namespace tenon {
@@ -19,25 +21,31 @@ class Program::Executor {
       if (plans_.size() > most_plans) plans_.pop_back();
     }
     Plan& plan = plans_.front();
-    if (!arena_ || plan.arena_bytes() > arena_bytes_) {
-      arena_.reset();
-      release_spare_memory();
-      arena_ = allocate_bytes(plan.arena_bytes());
-      arena_bytes_ = plan.arena_bytes();
-    }
-    return plan.run(feeds, key, static_cast<std::byte*>(arena_.get()));
+    reserve(arenas_.host, plan.host_bytes(), nullptr);
+    if (program.device() != nullptr) reserve(arenas_.device, plan.device_bytes(), program.device());
+    return plan.run(feeds, key, arenas_);
   }
 
  private:
   static constexpr size_t most_plans = 32;  // bounds the memory of a service that sees ever new shapes
 
+  void reserve(Tensor& arena, size_t bytes, Device* device) {
+    if (arena.count() >= static_cast<int64_t>(bytes)) return;
+    const bool grows = arena.count() > 0;
+    arena = Tensor::of_type(DType::uint8, {static_cast<int64_t>(bytes)});
+    if (grows) release_spare_memory();
+    arena.set_device(device);
+    arena = within([] { return "the memory for the graph's values"; }, [&] { return arena.allocated(); });
+    ++arenas_.generation;
+  }
+
+  Arenas arenas_;
   std::list<Plan> plans_;  // the last used first
-  std::shared_ptr<void> arena_;
-  size_t arena_bytes_ = 0;
 };
 
-Program::Program(std::shared_ptr<const ir::Graph> graph, std::shared_ptr<const Registry> registry)
-    : graph_(std::move(graph)), registry_(std::move(registry)) {
+Program::Program(std::shared_ptr<const ir::Graph> graph, std::shared_ptr<const Registry> registry,
+                 std::shared_ptr<Device> stream)
+    : device_(std::move(stream)), graph_(std::move(graph)), registry_(std::move(registry)) {
   std::unordered_map<const ir::Value*, int> numbers = {{nullptr, -1}};
   const auto number = [&](const ir::Value* value) {
     const auto [slot, is_new] = numbers.emplace(value, static_cast<int>(values.size()));
@@ -53,12 +61,13 @@ Program::Program(std::shared_ptr<const ir::Graph> graph, std::shared_ptr<const R
     Instruction& instruction = instructions.emplace_back(Instruction{node, {}, {}, &runtime});
     std::transform(node->inputs.begin(), node->inputs.end(), std::back_inserter(instruction.inputs), number);
     std::transform(node->outputs.begin(), node->outputs.end(), std::back_inserter(instruction.outputs), number);
-    runtime.kernel = node->op->kernel("cpu", kernel_type(*node));
+    runtime.kernel = node->device_kernel != nullptr ? node->device_kernel : node->op->kernel("cpu", kernel_type(*node));
+    if (node->device_kernel != nullptr) runtime.device = device_.get();
     if (runtime.kernel == nullptr) fail(describe(*node), ": no pack has a kernel for the type ", kernel_type(*node));
     for (const ir::Attribute& attribute : node->attributes) {
       if (!attribute.body.graph) continue;
       NodeRuntime::Body& body = runtime.bodies[attribute.name];
-      body.program = std::make_shared<Program>(attribute.body.graph, registry_);
+      body.program = std::make_shared<Program>(attribute.body.graph, registry_, device_);
       for (ir::Value* outer : attribute.body.captured) {
         body.captures.push_back(
             std::find(node->inputs.begin() + node->input_count, node->inputs.end(), ir::current(outer)) -
@@ -74,6 +83,7 @@ Program::~Program() = default;
 
 std::vector<Tensor> Program::run(std::span<const Tensor* const> feeds, uint64_t key) const {
   require(feeds.size() == feed_count, "the graph takes ", feed_count, " inputs, but was given ", feeds.size());
+  const auto turn = device_ ? device_->take_turn() : std::unique_lock<std::recursive_mutex>();
   std::unique_ptr<Executor> executor;
   {
     const std::lock_guard lock(mutex_);

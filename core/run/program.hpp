@@ -23,7 +23,8 @@ class Program {
   };
 
   /// A node without a kernel is an error.
-  Program(std::shared_ptr<const ir::Graph> graph, std::shared_ptr<const Registry> registry);
+  Program(std::shared_ptr<const ir::Graph> graph, std::shared_ptr<const Registry> registry,
+          std::shared_ptr<Device> stream);
   ~Program();
 
   /// `feeds` are the graph's inputs and then its captures. Only the variables among them are written. `key` seeds the
@@ -31,6 +32,8 @@ class Program {
   std::vector<Tensor> run(std::span<const Tensor* const> feeds, uint64_t key) const;
 
   const ir::Graph& graph() const { return *graph_; }
+  /// Null on the CPU.
+  Device* device() const { return device_.get(); }
 
   std::vector<const ir::Value*> values;  ///< the feeds first
   size_t feed_count = 0;
@@ -41,6 +44,7 @@ class Program {
  private:
   class Executor;
 
+  std::shared_ptr<Device> device_;  // outlives the kernels that are prepared on it
   std::shared_ptr<const ir::Graph> graph_;
   std::shared_ptr<const Registry> registry_;
   std::deque<NodeRuntime> runtimes_;

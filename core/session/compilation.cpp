@@ -2,6 +2,7 @@
 
 #include "core/compile/rewrite.hpp"
 #include "core/compile/schema.hpp"
+#include "core/device/placement.hpp"
 #include "core/run/threads.hpp"
 #include "core/support/text.hpp"
 
@@ -36,8 +37,11 @@ void read_pack_options(const Setting& given, Context& context) {
 Context make_context(const SessionOptions& options) {
   Context context{Registry::discover(options.plugins), lowercase(options.device)};
   context.optimize = options.optimize;
+  context.allow_fallback = options.allow_fallback;
+  context.mixed_precision = options.mixed_precision;
   if (context.device != "cpu") {
-    fail("no pack offers the device '", options.device, "'", suggest(options.device, context.registry->devices()));
+    context.stream = std::make_shared<Device>(*context.registry, options.device);
+    context.device = context.stream->name();
   }
   read_pack_options(options.pack_options, context);
   return context;
@@ -146,7 +150,12 @@ void Compilation::act_as(std::string label) {
 
 std::shared_ptr<Program> Compilation::finish() {
   rewrite(emitter);
-  return std::make_shared<Program>(graph, context.registry);
+  return to_program(false);
+}
+
+std::shared_ptr<Program> Compilation::to_program(bool variables_on_device) {
+  if (context.stream) place(emitter, variables_on_device);
+  return std::make_shared<Program>(graph, context.registry, context.stream);
 }
 
 Model Compilation::to_model(const ir::Model& like) {

@@ -40,6 +40,8 @@ class Compilation {
 
   /// Optimizes the graph, whose outputs are set.
   std::shared_ptr<Program> finish();
+  /// Places an optimized graph on the session's device.
+  std::shared_ptr<Program> to_program(bool variables_on_device);
   /// A model of the graph, in an opset that has all of its ops.
   Model to_model(const ir::Model& like);
 

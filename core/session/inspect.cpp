@@ -35,8 +35,11 @@ Inspection inspect(const Model& model, const SessionOptions& options) {
     for (const ir::Value* output : node->outputs)
       line.outputs.push_back(report(output != nullptr ? output->name : "", output));
     if (op == nullptr) continue;
-    line.pack = op->kernels.empty() ? op->pack->name : op->kernels[0].prepare.pack->name;
-    line.device = "cpu";
+    const KernelEntry* kernel = op->kernel(compilation.context.device, DType::undefined);
+    // An op with an expansion runs wherever the ops that it expands into do.
+    line.device = kernel != nullptr || op->rules[TENON_RULE_EXPANSION] ? compilation.context.device : "cpu";
+    if (kernel == nullptr) kernel = op->kernel("cpu", DType::undefined);
+    line.pack = kernel != nullptr ? kernel->prepare.pack->name : op->pack->name;
   }
   for (const ir::Output& output : source.outputs) found.outputs.push_back(report(output.name, output.value));
   return found;

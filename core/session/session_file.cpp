@@ -96,8 +96,7 @@ SessionOptions read_options(const Setting& tree) {
   read_flag(tree["optimize"], options.optimize);
   options.pack_options = tree["options"];
 
-  if (read_choice(tree["precision"], {"fp32", "bf16"}) != 0)
-    tree["precision"].refuse("bf16 is not supported; use fp32");
+  options.mixed_precision = read_choice(tree["precision"], {"fp32", "bf16"}) != 0;
   int64_t replicas = 1;
   read_count(tree["replicas"], replicas);
   if (replicas > 1) tree["replicas"].refuse(text(replicas, " replicas are not supported; use 1"));

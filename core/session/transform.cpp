@@ -14,6 +14,7 @@ class Resaved : public Compilation {
           const std::vector<std::string>& wanted = {})
       : Compilation(*model.ir().graph, make_context(options)), model_(model) {
     context.goal = goal;
+    context.mixed_precision = false;
     const std::set<const ir::Value*> listed(source.inputs.begin(), source.inputs.end());
     for (const ir::Value* initializer : source.initializers) {
       const bool is_wanted = std::find(wanted.begin(), wanted.end(), initializer->name) != wanted.end();

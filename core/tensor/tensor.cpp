@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include "core/device/device.hpp"
 #include "core/tensor/memory.hpp"
 
 namespace tenon {
@@ -156,6 +157,7 @@ Tensor Tensor::of_type(const TenonTensor& described) {
   Tensor made = of_type(described.dtype == 0 ? DType::undefined : to_dtype(described.dtype));
   if (described.rank >= 0) made.set_shape(Shape(described.shape, described.shape + described.rank));
   made.set_kind(described.kind, described.flags & TENON_IS_OPTIONAL);
+  made.abi_.device = described.device;
   return made;
 }
 
@@ -177,13 +179,42 @@ Tensor Tensor::clone() const {
     return sequence(dtype(), std::move(copies));
   }
   require(raw() != nullptr, "a tensor of ", *this, " has no data");
-  Tensor made(dtype(), shape_);
-  std::memcpy(made.raw(), raw(), bytes());
+  Tensor made = allocated();
+  made.copy_from(*this);
+  return made;
+}
+
+Tensor Tensor::allocated() const {
+  if (device() == nullptr) return {dtype(), shape_};
+  Tensor made = of_type(abi_);
+  std::shared_ptr<void> memory = device()->allocate(bytes());
+  made.abi_.data = memory.get();
+  made.owner_ = std::move(memory);
+  return made;
+}
+
+void Tensor::copy_from(const Tensor& other) const {
+  require(other.bytes() == bytes(), "a tensor of ", other, " cannot be copied into one of ", *this);
+  if (device() == nullptr && other.device() == nullptr) {
+    std::memmove(raw(), other.raw(), bytes());
+  } else if (bytes() > 0) {
+    (device() != nullptr ? device() : other.device())->copy(*other.abi(), abi_, bytes());
+  }
+}
+
+Tensor Tensor::on(Device* target) const {
+  if (target == device()) return *this;
+  Tensor made = of_type(abi_);
+  made.set_device(target);
+  made = made.allocated();
+  made.copy_from(*this);
   return made;
 }
 
 Tensor Tensor::view(DType dtype, const Shape& shape, size_t offset) const {
-  Tensor made = wrap(dtype, shape, raw() + offset, owner_);
+  Tensor made = wrap(dtype, shape, raw(), owner_);
+  made.set_device(device());
+  made.bind(*this, offset);
   require(offset + made.bytes() <= bytes(), "a view of ", made, " at byte ", offset, " reaches outside ", *this);
   return made;
 }

@@ -58,14 +58,14 @@ class StepBuilder : Compilation {
       return input->uses.empty() && !input->is_result &&
              std::none_of(graph->updates.begin(), graph->updates.end(), updates_it);
     });
-    StepProgram made{std::make_shared<Program>(graph, context.registry)};
+    StepProgram made{to_program(true)};
     for (const Value* input : graph->inputs) made.feeds.push_back(held_.contains(input) ? held_.at(input) : nullptr);
     return made;
   }
 
  private:
   /// An input of the graph that the session feeds.
-  Value* hold(const std::string& name, const Tensor& tensor) {
+  Value* hold(const std::string& name, Tensor& tensor) {
     Value* input = emitter.input(name, tensor);
     input->is_variable = true;
     held_[input] = &tensor;
@@ -138,7 +138,7 @@ class StepBuilder : Compilation {
       if (gradients[i] == nullptr) continue;
       const Tensor& weight = variables_.initializers.at(names[i]);
       Tensor& sum = variables_.accumulated[names[i]];
-      if (!sum.has_value()) sum = Tensor::filled(weight.dtype(), weight.shape(), 0);
+      if (sum.raw() == nullptr) sum = Tensor::filled(weight.dtype(), weight.shape(), 0);
       Value* earlier = hold("", sum);
       gradients[i] = emitter.emit_role("add", {earlier, gradients[i]});
       if (pass_ == Pass::accumulate) graph->set_update(earlier, gradients[i]);
@@ -156,7 +156,7 @@ class StepBuilder : Compilation {
     }
     Value* step = hold("", variables_.step);
     Values rates;
-    for (const Tensor& rate : variables_.rates) rates.push_back(hold("", rate));
+    for (Tensor& rate : variables_.rates) rates.push_back(hold("", rate));
     for (size_t i = 0; i < names.size(); ++i) {
       if (gradients[i] == nullptr) continue;
       const std::string& name = names[i];
@@ -180,7 +180,7 @@ class StepBuilder : Compilation {
               "': it is of another optimizer, or other weights");
       variables_.optimizer[name] = Tensor::filled(type.dtype(), type.shape(), fill);
     }
-    const Tensor& state = variables_.optimizer[name];
+    Tensor& state = variables_.optimizer[name];
     require(is_compatible(state, type), "the saved '", name, "' is ", state, ", but ", type, " is expected");
     return hold(name, state);
   }
@@ -189,7 +189,7 @@ class StepBuilder : Compilation {
   const StepSource& step_;
   const Tensors& batch_;
   TrainingVariables& variables_;
-  std::unordered_map<const Value*, const Tensor*> held_;
+  std::unordered_map<const Value*, Tensor*> held_;
   std::map<std::string, Value*> by_weight_;
   std::map<std::string, Value*> targets_;
   const ir::Node* loss_check_ = nullptr;
@@ -223,9 +223,12 @@ StepProgram compile_step(Pass pass, const StepSource& source, const Tensors& bat
 }
 
 std::vector<Tensor> StepProgram::run(const Tensors& batch, uint64_t key) const {
-  std::vector<const Tensor*> given = feeds;
+  std::vector<const Tensor*> given(feeds.size());
   for (size_t i = 0; i < given.size(); ++i) {
-    if (given[i] == nullptr) given[i] = &feed_for(batch, program->graph().inputs[i]->name);
+    const Value& input = *program->graph().inputs[i];
+    // A variable moves to where the program wants it, and stays there.
+    if (feeds[i] != nullptr && feeds[i]->device() != input.type.device()) *feeds[i] = feeds[i]->on(input.type.device());
+    given[i] = feeds[i] != nullptr ? feeds[i] : &feed_for(batch, input.name);
   }
   return program->run(given, key);
 }

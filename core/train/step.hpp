@@ -37,7 +37,7 @@ struct StepProgram {
   std::vector<Tensor> run(const Tensors& batch, uint64_t key) const;
 
   std::shared_ptr<Program> program;
-  std::vector<const Tensor*> feeds;  ///< null for an array of the batch
+  std::vector<Tensor*> feeds;  ///< null for an array of the batch
 };
 
 /// What the programs of one session have in common.

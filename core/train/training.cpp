@@ -1,7 +1,6 @@
 #include "tenon/training.hpp"
 
 #include <cmath>
-#include <cstring>
 
 #include "core/compile/schema.hpp"
 #include "core/run/threads.hpp"
@@ -82,7 +81,7 @@ class TrainingSession::State {
 
   /// The weight in the type that the file has.
   Tensor exported(const std::string& name) const {
-    return variables.initializers.at(name).converted(stored.at(name)->type.dtype()).clone();
+    return variables.initializers.at(name).on(nullptr).converted(stored.at(name)->type.dtype()).clone();
   }
 
   /// Converts each tensor for the variable of its name; nothing is changed yet.
@@ -108,7 +107,7 @@ class TrainingSession::State {
   }
 
   void forget_accumulated() {
-    for (const auto& [name, sum] : variables.accumulated) std::memset(sum.raw(), 0, sum.bytes());
+    for (const auto& [name, sum] : variables.accumulated) sum.copy_from(Tensor::filled(sum.dtype(), sum.shape(), 0));
     batches_accumulated = 0;
     accumulated_loss = 0;
   }
@@ -274,8 +273,9 @@ void TrainingSession::set_weights(const Tensors& weights) {
 Tensors TrainingSession::state() const {
   Tensors all = {{steps_name, Tensor(Shape(), Ints{state_->steps_done})},
                  {rate_name, Tensor(Shape(), std::vector{state_->rate_multiplier})}};
-  for (const auto& [name, tensor] : state_->variables.initializers) all[text(initializer_prefix, name)] = tensor;
-  for (const auto& [name, tensor] : state_->variables.optimizer) all[text(optimizer_prefix, name)] = tensor;
+  for (const auto& [name, tensor] : state_->variables.initializers)
+    all[text(initializer_prefix, name)] = tensor.on(nullptr);
+  for (const auto& [name, tensor] : state_->variables.optimizer) all[text(optimizer_prefix, name)] = tensor.on(nullptr);
   return all;
 }
 

@@ -8,6 +8,5 @@ target_link_options(tenon_common INTERFACE LINKER:--as-needed)
 # Each vector kernel is compiled for AVX-512, AVX2 and the baseline. More targets would only slow the build.
 target_compile_definitions(tenon_common PUBLIC "HWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|HWY_EMU128|HWY_SCALAR)")
 # Lets the compiler vectorize plain loops, and fuse products into sums as the vector kernels do.
-target_compile_options(tenon_common PUBLIC -fno-math-errno -ffp-contract=fast
-                       $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=cheap>)
+target_compile_options(tenon_common PUBLIC -fno-math-errno -ffp-contract=fast -ftree-vectorize)
 set_target_properties(tenon_common PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

@@ -103,6 +103,7 @@ Values expand_gemm(Rule& r) {
 Op define_gemm(const Pack& pack, int since) {
   return pack.op("Gemm", since)
       .doc("alpha A B + beta C, where A and B may be transposed first.")
+      .traits(trait::safe_in_bf16)
       .type("T", product_types)
       .input("A", "T")
       .input("B", "T")
@@ -120,7 +121,7 @@ Op define_gemm(const Pack& pack, int since) {
 TENON_OPS(pack) {
   pack.op("MatMul", 1)
       .doc("The matrix product, over broadcast stacks of matrices.")
-      .traits(trait::widens_ints)
+      .traits(trait::widens_ints | trait::safe_in_bf16)
       .type("T", product_types)
       .input("A", "T")
       .input("B", "T")

@@ -158,6 +158,7 @@ Op conv_schema(const Pack& pack, const char* name, int since) {
 
 Op float_conv_schema(const Pack& pack, const char* name) {
   return conv_schema(pack, name, 1)
+      .traits(trait::safe_in_bf16)
       .input("X", "T")
       .input("W", "T")
       .input("B", "T", param::optional)

@@ -177,7 +177,9 @@ void define_onnx_op(const Pack& pack, const char* op_type, const char* doc) {
   const CellKind kind = cell_kind(op_type);
   const auto schema = [&](int since) {
     const bool lstm = kind == CellKind::lstm;
-    const Op op = with_outputs(with_inputs(with_attributes(pack.op(op_type, since)), lstm), lstm).doc(doc);
+    const Op op = with_outputs(with_inputs(with_attributes(pack.op(op_type, since)), lstm), lstm)
+                      .doc(doc)
+                      .traits(trait::safe_in_bf16);
     if (kind == CellKind::gru) op.attribute("linear_before_reset", 0);
     return lstm ? op.attribute("input_forget", 0) : op;
   };

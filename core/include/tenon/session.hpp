@@ -21,7 +21,8 @@ struct SessionOptions {
   int threads = 0;             ///< 0: the cores that this process may use
   uint64_t seed = 0;
   bool optimize = true;
-  Setting pack_options;  ///< {pack: {option: value}}
+  bool mixed_precision = false;  ///< `precision: bf16`
+  Setting pack_options;          ///< {pack: {option: value}}
 };
 
 /// Any number of threads may run one session at once.

@@ -14,6 +14,8 @@
 
 namespace tenon {
 
+class Device;
+
 /// The most bytes that one tensor may have: this machine's memory.
 int64_t max_tensor_bytes();
 
@@ -62,8 +64,8 @@ class Tensor {
   bool is_optional() const { return (abi_.flags & TENON_IS_OPTIONAL) != 0; }
   /// A tensor, neither optional nor a sequence, whose sizes are all known.
   bool has_shape() const { return abi_.kind == TENON_TENSOR && abi_.flags != TENON_IS_OPTIONAL && count() >= 0; }
-  /// Its elements are all known.
-  bool has_value() const { return abi_.data != nullptr && (abi_.flags & TENON_IS_PARTIAL) == 0; }
+  /// Its elements are all known, and on the host.
+  bool has_value() const { return abi_.data != nullptr && (abi_.flags & TENON_IS_PARTIAL) == 0 && device() == nullptr; }
   std::span<const Tensor> items() const;
 
   std::byte* raw() const { return static_cast<std::byte*>(abi_.data); }
@@ -83,6 +85,10 @@ class Tensor {
 
   /// Whatever keeps the data alive; null for borrowed memory.
   const std::shared_ptr<const void>& owner() const { return owner_; }
+  /// Uninitialized, with this one's type, shape and device.
+  Tensor allocated() const;
+  /// Overwrites the elements with those of a tensor of as many bytes, wherever either is.
+  void copy_from(const Tensor& other) const;
   /// With data of its own.
   Tensor clone() const;
   /// Itself if it keeps its data alive, and otherwise a clone.
@@ -92,17 +98,29 @@ class Tensor {
   /// Floats convert to any float type, and integers and bools to any number type in which every value fits.
   Tensor converted(DType dtype) const;
 
+  /// Null for the host, where all tensors are that sessions take and give.
+  Device* device() const { return static_cast<Device*>(abi_.device); }
+  /// Itself, or a copy on that device.
+  Tensor on(Device* target) const;
+  /// Of a tensor without data.
+  void set_device(Device* target) { abi_.device = target; }
+
   /// What packs see. Every tensor that the host hands them is a Tensor's, and from_abi() leads back to it.
   const TenonTensor* abi() const { return &abi_; }
   static const Tensor& from_abi(const TenonTensor* described);
   /// Points it at memory that it does not own.
   void bind(const void* data) { abi_.data = const_cast<void*>(data); }
+  void bind(const Tensor& memory, size_t offset) {
+    const bool on_host = memory.device() == nullptr;
+    abi_.data = memory.raw() + (on_host ? offset : 0);
+    abi_.offset = on_host ? 0 : memory.abi_.offset + offset;
+  }
   void set_kind(int32_t kind, uint32_t flags);
 
  private:
   void set_shape(const Shape& shape);
 
-  TenonTensor abi_ = {sizeof(TenonTensor), TENON_TENSOR, 0, 0, -1, nullptr, -1, nullptr};
+  TenonTensor abi_ = {sizeof(TenonTensor), TENON_TENSOR, 0, 0, -1, nullptr, -1, nullptr, 0, nullptr};
   std::shared_ptr<const void> owner_;
   Shape shape_;
 };

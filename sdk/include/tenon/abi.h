@@ -52,7 +52,9 @@ typedef struct TenonTensor {
   int32_t rank;  /* -1 if unknown */
   const int64_t* shape;
   int64_t count; /* elements, or a sequence's items; -1 if unknown */
-  void* data;    /* null if unknown */
+  void* data;    /* null if unknown; on a device, the handle that its allocate gave */
+  size_t offset; /* on a device: bytes from the start of that memory */
+  void* device;  /* null on the host */
 } TenonTensor;
 
 /* ---- Graphs ---------------------------------------------------------------------------------------------------- */
@@ -98,11 +100,12 @@ typedef struct TenonNodeInfo {
 
 /* Traits of an op. */
 enum {
-  TENON_OP_RANDOM = 1,      /* never folded or merged */
-  TENON_OP_SIDE_EFFECT = 2, /* runs even if nothing reads its outputs, and in the graph's order */
-  TENON_OP_COLLECTIVE = 4,  /* every replica runs it, in the graph's order */
-  TENON_OP_IDENTITY = 8,    /* output 0 is input 0, so state is traced through it */
-  TENON_OP_WIDENS_INTS = 16 /* the int64 kernel serves narrower integers too, between casts */
+  TENON_OP_RANDOM = 1,       /* never folded or merged */
+  TENON_OP_SIDE_EFFECT = 2,  /* runs even if nothing reads its outputs, and in the graph's order */
+  TENON_OP_COLLECTIVE = 4,   /* every replica runs it, in the graph's order */
+  TENON_OP_IDENTITY = 8,     /* output 0 is input 0, so state is traced through it */
+  TENON_OP_WIDENS_INTS = 16, /* the int64 kernel serves narrower integers too, between casts */
+  TENON_OP_SAFE_IN_BF16 = 32 /* under mixed precision, its float32 operands are rounded to bfloat16 */
 };
 
 /* Traits of an input, an output or an attribute. */
@@ -140,7 +143,9 @@ typedef struct TenonCall {
   const TenonNode* node;
   const TenonTensor* const* inputs;
   const TenonTensor* const* outputs;
-  void* scratch; /* in a run: the bytes that prepare asked for, aligned to 64 */
+  void* scratch;         /* in a run: the bytes that prepare asked for, aligned to 64; on a device, a handle */
+  size_t scratch_offset; /* on a device */
+  void* stream;          /* on a device: what its open gave */
 } TenonCall;
 
 typedef TenonStatus (*TenonCallback)(void* user, TenonCall* call);
@@ -160,7 +165,36 @@ typedef struct TenonKernel {
   uint64_t types; /* of the schema's first type variable, or without one of the first input */
   void* user;     /* lives as long as the process */
   TenonStatus (*prepare)(void* user, TenonCall* call, TenonPrepared* prepared);
+  /* On a device, the outputs and inputs are in its memory, but for the inputs whose bits are set here: shapes, axes,
+   * and all else whose value the shape rule needs. */
+  uint64_t host_inputs;
+  /* Null, or says by the node's attributes and types whether this device kernel can run it. */
+  int32_t (*accepts)(void* user, const TenonNode* node);
 } TenonKernel;
+
+/* A device. Each session opens a stream of its own, and makes one call on it at a time. Work on a stream runs in
+ * order, and may still be under way when a kernel or one of these functions returns. */
+typedef struct TenonDevice {
+  uint32_t size;
+  const char* name;
+  void* user; /* lives as long as the process */
+  /* `index` is the 1 of "cuda:1". If the device is absent, the error says what is missing. */
+  TenonStatus (*open)(void* user, int32_t index, void** stream);
+  void (*close)(void* stream);
+  TenonStatus (*allocate)(void* stream, size_t bytes, void** memory); /* never of 0 bytes */
+  void (*release)(void* stream, void* memory);                        /* once the work that uses it is done */
+  /* Both are done with the host's memory when they return. */
+  TenonStatus (*upload)(void* stream, const void* from, void* to, size_t to_offset, size_t bytes);
+  TenonStatus (*download)(void* stream, void* from, size_t from_offset, void* to, size_t bytes);
+  TenonStatus (*copy)(void* stream, void* from, size_t from_offset, void* to, size_t to_offset, size_t bytes);
+  /* Waits for all work. It and download report the errors that kernels found, such as an index out of range. */
+  TenonStatus (*synchronize)(void* stream);
+  /* Null, or all three. `record` calls `work`, whose kernels have each run before, and keeps their launches instead
+   * of running them. The host replays a recording only while every operand is where it was. */
+  TenonStatus (*record)(void* stream, TenonStatus (*work)(void* user), void* user, void** recording);
+  TenonStatus (*replay)(void* stream, void* recording);
+  void (*release_recording)(void* stream, void* recording);
+} TenonDevice;
 
 /* ---- Rules that emit nodes ------------------------------------------------------------------------------------- */
 
@@ -197,7 +231,8 @@ typedef struct TenonNewNode {
   const TenonAttribute* const* attributes;
 } TenonNewNode;
 
-/* Rewrites run stage by stage, each stage until none applies. */
+/* Rewrites run stage by stage, each stage until none applies. From TENON_STAGE_FUSE on, they serve only the devices
+ * that their pack adds, or the CPU if it adds none. */
 enum {
   TENON_STAGE_RECOGNIZE = 100, /* exporters' spellings become the ops that they mean, before differentiation */
   TENON_STAGE_SIMPLIFY = 200,
@@ -234,6 +269,8 @@ typedef struct TenonHost {
   /* Adds rules or kernels to the schema that any pack defines for that opset. */
   TenonOp* (*extend_op)(TenonPack*, const char* domain, const char* op_type, int32_t opset);
   void (*set_doc)(TenonOp*, const char* doc);
+  /* Operands for `tenon pack check`; see docs/writing-a-pack.md. */
+  void (*add_example)(TenonOp*, const char* example);
   void (*add_traits)(TenonOp*, uint32_t traits);
   /* Offers the op where the host or a session file asks for a role: "add", "loss:mse", "optimizer:adam". */
   void (*add_role)(TenonOp*, const char* role);
@@ -250,6 +287,7 @@ typedef struct TenonHost {
                       TenonRule rule, void* user);
   /* A key under `options.<pack>` in session files, described as an attribute is. */
   void (*add_option)(TenonPack*, const TenonAttribute* value, const TenonAttribute* choices);
+  void (*add_device)(TenonPack*, const TenonDevice*);
   /* A table of functions for the host or other packs; it lives as long as the process. */
   void (*add_service)(TenonPack*, const char* name, const void* service);
 

@@ -3,6 +3,7 @@
 //   TENON_OPS(pack) { pack.op("com.acme", "Cube", 1).input(...)...; }
 #pragma once
 
+#include "tenon/sdk/device.hpp"
 #include "tenon/sdk/op.hpp"
 #include "tenon/sdk/walk.hpp"
 
@@ -52,6 +53,13 @@ class Pack {
     const Attribute all(fallback.name(), choices);
     const TenonAttribute described[] = {fallback.abi(), all.abi()};
     detail::host->add_option(pack_, &described[0], choices.empty() ? nullptr : &described[1]);
+  }
+
+  /// Adds a device, each of whose streams is an S; sdk/device.hpp says what S has.
+  template <class S>
+  void device(const char* name) const {
+    const TenonDevice described = detail::describe_device<S>(name);
+    detail::host->add_device(pack_, &described);
   }
 
   void service(const char* name, const void* table) const { detail::host->add_service(pack_, name, table); }

@@ -54,7 +54,8 @@ class Value : public TypeView {
 
   /// Its data; false unless it is a constant. A weight that is being trained is not one.
   TensorView constant() const {
-    return *this && get().data != nullptr && (get().flags & TENON_IS_PARTIAL) == 0 ? abi() : nullptr;
+    const bool is_known = *this && get().data != nullptr && (get().flags & TENON_IS_PARTIAL) == 0;
+    return is_known && !on_device() ? abi() : nullptr;
   }
 
   /// The node that computes it; false if there is none, or it is not of that op.
@@ -73,10 +74,11 @@ struct Values : std::vector<Value> {
   using vector::vector;
   Values(Value only) : vector{only} {}
 
-  Values& append(const Values& more) {
+  Values& append(const Values& more) & {
     insert(end(), more.begin(), more.end());
     return *this;
   }
+  Values append(const Values& more) && { return std::move(append(more)); }
 
   std::vector<TenonValue*> handles() const {
     std::vector<TenonValue*> raw;

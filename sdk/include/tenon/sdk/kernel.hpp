@@ -58,6 +58,10 @@ class Call : public AttributeReader {
 
   std::byte* scratch() const { return static_cast<std::byte*>(call_->scratch); }
 
+  /// For a kernel on a device: its stream, and its scratch memory.
+  void* stream() const { return call_->stream; }
+  DevicePointer device_scratch() const { return {call_->scratch, call_->scratch_offset}; }
+
  private:
   TenonCall* call_;
 };
@@ -66,6 +70,10 @@ class Call : public AttributeReader {
 template <class T>
 struct Scratch {
   T* operator()(const Call& call) const { return reinterpret_cast<T*>(call.scratch() + offset); }
+
+  DevicePointer on_device(const Call& call) const {
+    return {call.device_scratch().memory, call.device_scratch().offset + offset};
+  }
 
   size_t offset = 0;
 };
@@ -77,6 +85,9 @@ using Run = std::function<void(Call&)>;
 class Prepare : public Signature {
  public:
   Prepare(TenonCall* call, TenonPrepared* prepared) : Signature(call), prepared_(prepared) {}
+
+  /// For a kernel on a device.
+  void* stream() const { return call_->stream; }
 
   /// Aligned to 64 bytes.
   template <class T>

@@ -35,6 +35,7 @@ enum : uint32_t {
   collective = TENON_OP_COLLECTIVE,
   identity = TENON_OP_IDENTITY,
   widens_ints = TENON_OP_WIDENS_INTS,
+  safe_in_bf16 = TENON_OP_SAFE_IN_BF16,
 };
 }  // namespace trait
 
@@ -46,6 +47,18 @@ struct Constraint {
 
   const char* variable = nullptr;
   TypeSet types;
+};
+
+/// Where a kernel runs.
+struct Target {
+  Target(const char* name = "cpu", std::initializer_list<int> on_host = {}, bool (*test)(const Node&) = nullptr)
+      : device(name), accepts(test) {
+    for (const int input : on_host) host_inputs |= uint64_t{1} << input;
+  }
+
+  const char* device;
+  uint64_t host_inputs = 0;      ///< that a device kernel reads on the host: shapes, axes and the like
+  bool (*accepts)(const Node&);  ///< whether a device kernel can run a node; if not, it is expanded or falls back
 };
 
 using Replacement = std::function<Values(Rule&)>;
@@ -84,6 +97,8 @@ class Op {
   explicit Op(TenonOp* handle) : op_(handle) {}
 
   Op doc(const char* text) const { return with(detail::host->set_doc, text); }
+  /// Operands with which `tenon pack check` tests the op; see docs/writing-a-pack.md.
+  Op example(const char* operands) const { return with(detail::host->add_example, operands); }
   Op traits(uint32_t flags) const { return with(detail::host->add_traits, flags); }
   /// See docs/architecture.md for the roles and their signatures.
   Op role(const char* name) const { return with(detail::host->add_role, name); }
@@ -159,38 +174,44 @@ class Op {
   Op simplify(Replacement rule) const { return replacement(TENON_RULE_SIMPLIFY, std::move(rule)); }
 
   /// A kernel for these types. With one for float, the host runs float16 and bfloat16 between casts.
-  [[gnu::noinline]] Op kernel(TypeSet types, std::function<Run(Prepare&)> prepare, const char* device = "cpu") const {
+  [[gnu::noinline]] Op kernel(TypeSet types, std::function<Run(Prepare&)> prepare, const Target& target = {}) const {
     const auto call = [](void* user, TenonCall* raw, TenonPrepared* prepared) {
       return detail::guarded([&] {
         Prepare p(raw, prepared);
-        Run run = (*static_cast<decltype(prepare)*>(user))(p);
+        Run run = static_cast<const Kernel*>(user)->prepare(p);
         if (!run) return;
         prepared->state = new Run(std::move(run));
         prepared->run = detail::call_run;
         prepared->release = [](void* state) { delete static_cast<Run*>(state); };
       });
     };
-    return add_kernel(types, device, detail::keep(std::move(prepare)), call);
+    return add_kernel(types, target, {std::move(prepare), {}, target.accepts}, call);
   }
 
-  [[gnu::noinline]] Op kernel(TypeSet types, Run run, const char* device = "cpu") const {
+  [[gnu::noinline]] Op kernel(TypeSet types, Run run, const Target& target = {}) const {
     const auto call = [](void* user, TenonCall*, TenonPrepared* prepared) -> TenonStatus {
-      prepared->state = user;
+      prepared->state = &static_cast<Kernel*>(user)->run;
       prepared->run = detail::call_run;
       return TENON_OK;
     };
-    return add_kernel(types, device, detail::keep(std::move(run)), call);
+    return add_kernel(types, target, {{}, std::move(run), target.accepts}, call);
   }
 
   /// A kernel for each of Ts. `f` takes a Call or a Prepare, and may take a T{} after it to learn the type.
   template <class... Ts, class F>
-  Op kernel(F f, const char* device = "cpu") const {
+  Op kernel(F f, const Target& target = {}) const {
     static_assert(sizeof...(Ts) > 0, "name the element types, as in kernel<float>(f)");
-    (typed_kernel<Ts>(f, device), ...);
+    (typed_kernel<Ts>(f, target), ...);
     return *this;
   }
 
  private:
+  struct Kernel {
+    std::function<Run(Prepare&)> prepare;
+    Run run;
+    bool (*accepts)(const Node&);
+  };
+
   template <class F, class... Arguments>
   Op with(F function, Arguments... arguments) const {
     function(op_, arguments...);
@@ -212,20 +233,27 @@ class Op {
     return with(detail::host->set_rule, kind, detail::call_replacement, detail::keep(std::move(rule)));
   }
 
-  Op add_kernel(TypeSet types, const char* device, void* user, decltype(TenonKernel::prepare) prepare) const {
-    const TenonKernel described{sizeof described, device, types.mask, user, prepare};
+  Op add_kernel(TypeSet types, const Target& target, Kernel made, decltype(TenonKernel::prepare) prepare) const {
+    const auto accepts = [](void* user, const TenonNode* node) -> int32_t {
+      const auto test = static_cast<const Kernel*>(user)->accepts;
+      bool accepted = false;
+      detail::guarded([&] { accepted = test == nullptr || test(Node(node)); });
+      return accepted ? 1 : 0;
+    };
+    const TenonKernel described{sizeof described, target.device,      types.mask, detail::keep(std::move(made)),
+                                prepare,          target.host_inputs, accepts};
     return with(detail::host->add_kernel, &described);
   }
 
   template <class T, class F>
-  void typed_kernel(const F& f, const char* device) const {
+  void typed_kernel(const F& f, const Target& target) const {
     if constexpr (std::is_invocable_v<F, Call&, T>) {
-      kernel(dtype_of<T>, Run([f](Call& call) { f(call, T{}); }), device);
+      kernel(dtype_of<T>, Run([f](Call& call) { f(call, T{}); }), target);
     } else if constexpr (std::is_invocable_v<F, Prepare&, T>) {
       kernel(
-          dtype_of<T>, [f](Prepare& p) -> Run { return f(p, T{}); }, device);
+          dtype_of<T>, [f](Prepare& p) -> Run { return f(p, T{}); }, target);
     } else {
-      kernel(dtype_of<T>, f, device);
+      kernel(dtype_of<T>, f, target);
     }
   }
 

@@ -54,10 +54,11 @@ class PerAxis {
     require(size_ < max_rank, "a tensor's rank is over the limit of ", max_rank);
     items_[size_++] = item;
   }
-  PerAxis& append(const PerAxis& more) {
+  PerAxis& append(const PerAxis& more) & {
     for (T item : more) push_back(item);
     return *this;
   }
+  PerAxis append(const PerAxis& more) && { return append(more); }
   void insert(int axis, T item) {
     push_back(item);
     std::rotate(items_ + checked(axis), end() - 1, end());

@@ -45,6 +45,7 @@ class TypeView {
   bool is_sequence() const { return get().kind == TENON_SEQUENCE; }
   /// An optional that holds nothing.
   bool is_none() const { return get().kind == TENON_NONE; }
+  bool on_device() const { return get().device != nullptr; }
   bool has_rank() const { return get().rank >= 0; }
   int rank() const { return has_rank() ? get().rank : throw detail::NotYet(); }
 
@@ -75,6 +76,12 @@ class TypeView {
   const TenonTensor* tensor_;
 };
 
+/// A place in a device's memory.
+struct DevicePointer {
+  void* memory = nullptr;  ///< as the device's allocate gave it
+  size_t offset = 0;       ///< in bytes
+};
+
 /// An operand with its data. It owns nothing.
 class TensorView : public TypeView {
  public:
@@ -94,6 +101,9 @@ class TensorView : public TypeView {
   T* raw() const {
     return *this ? static_cast<T*>(get().data) : nullptr;
   }
+
+  /// Where an operand on a device is; null if it is absent.
+  DevicePointer device_pointer() const { return *this ? DevicePointer{get().data, get().offset} : DevicePointer(); }
 
   /// A converted copy, for small tensors of any of `numbers` or bool.
   template <class T>

@@ -1,0 +1,182 @@
+#include "core/device/placement.hpp"
+
+#include <unordered_set>
+#include <utility>
+
+#include "core/compile/schema.hpp"
+#include "core/packs/host.hpp"
+#include "core/run/call.hpp"
+#include "core/support/log.hpp"
+#include "core/support/text.hpp"
+
+namespace tenon {
+namespace {
+
+using ir::Node;
+using ir::Value;
+
+constexpr int max_expansion_rounds = 32;
+
+/// The step that copies a value to the other side. It is no op of any model, and no registry lists it.
+const OpEntry& transfer_step() {
+  static const LoadedPack core{{}, {}, "core"};
+  static const OpEntry entry = [] {
+    OpEntry made{{}, "", "Transfer", 1, &core};
+    made.inputs = made.outputs = {{"value", "", any_type}};
+    made.shape_rule.function = [](void*, TenonCall* call) {
+      const Tensor type = Tensor::of_type(*call->inputs[0]);
+      return host().set_output_type(call, 0, type.abi());
+    };
+    made.kernels.push_back({"cpu", any_type});
+    made.kernels[0].prepare.function = [](void*, TenonCall*, TenonPrepared* prepared) -> TenonStatus {
+      prepared->run = [](void*, TenonCall* call) {
+        return guarded([&] { Tensor::from_abi(call->outputs[0]).copy_from(Tensor::from_abi(call->inputs[0])); });
+      };
+      return TENON_OK;
+    };
+    return made;
+  }();
+  return entry;
+}
+
+class Placement {
+ public:
+  explicit Placement(Emitter& emitter)
+      : emitter_(emitter), context_(emitter.context()), graph_(emitter.graph()), device_(context_.stream.get()) {}
+
+  void run(bool variables_on_device) {
+    for (int round = 0; round < max_expansion_rounds && expand_unsupported(); ++round) graph_.prune();
+    const std::unordered_set<const Node*> shape_arithmetic = find_shape_arithmetic();
+    for (Value* input : graph_.inputs) {
+      if (variables_on_device && input->is_variable && input->type.rank() > 0) input->type.set_device(device_);
+    }
+    std::set<std::string> fallbacks;
+    for (Node* node : std::vector(graph_.nodes)) {
+      const bool is_shapes = shape_arithmetic.contains(node);
+      node->device_kernel = is_shapes && !makes_float_matrix(*node) ? nullptr : find_kernel(*node);
+      if (node->device_kernel == nullptr && !is_shapes && !belongs_on_host(*node)) {
+        require(context_.allow_fallback, describe(*node), " has no kernel on the device ", device_->name(), " for ",
+                kernel_type(*node), " and these attributes, and `fallback` is error");
+        fallbacks.insert(qualified(node->domain, node->op_type));
+      }
+      connect(*node);
+    }
+    for (ir::Output& output : graph_.outputs) output.value = copy_on(nullptr, output.value);
+    for (ir::Update& update : graph_.updates) update.value = copy_on(update.variable->type.device(), update.value);
+    graph_.prune();
+    if (!fallbacks.empty())
+      log::warning(text("with no kernel on ", device_->name(), ", these run on the CPU: ", join(fallbacks)));
+  }
+
+ private:
+  const KernelEntry* find_kernel(const Node& node) const {
+    const auto is_tensor = [](const Value* value) {
+      return value == nullptr || !(value->type.is_sequence() || value->type.is_optional());
+    };
+    if (!std::all_of(node.inputs.begin(), node.inputs.end(), is_tensor)) return nullptr;
+    const DType dtype = kernel_type(node);
+    for (const KernelEntry& kernel : node.op->kernels) {
+      if (kernel.device != device_->name() || !(kernel.types.contains(dtype) || dtype == DType::undefined)) continue;
+      if (kernel.accepts == nullptr || kernel.accepts(kernel.prepare.user, &node) != 0) return &kernel;
+    }
+    return nullptr;
+  }
+
+  /// Control flow, and checks and prints that make nothing.
+  static bool belongs_on_host(const Node& node) { return node.outputs.empty() || node.has_bodies(); }
+
+  /// Such as a zero state or a mask, which are no sizes or scales, and may be large.
+  static bool makes_float_matrix(const Node& node) {
+    return std::any_of(node.outputs.begin(), node.outputs.end(), [](const Value* output) {
+      return output != nullptr && floats.contains(output->type.dtype()) && output->type.rank() > 1;
+    });
+  }
+
+  /// The nodes that follow from shapes and constants alone, and which plans therefore fold where they are small.
+  std::unordered_set<const Node*> find_shape_arithmetic() const {
+    std::unordered_set<const Node*> found;
+    for (const Node* node : graph_.nodes) {
+      bool follows = !node->has(TENON_OP_RANDOM | TENON_OP_SIDE_EFFECT | TENON_OP_COLLECTIVE);
+      for (size_t i = 0; i < node->inputs.size() && follows; ++i) {
+        follows = !node->reads(i) || node->inputs[i]->is_constant() || found.contains(node->inputs[i]->producer);
+      }
+      if (follows) found.insert(node);
+    }
+    return found;
+  }
+
+  bool expand_unsupported() {
+    const std::unordered_set<const Node*> shape_arithmetic = find_shape_arithmetic();
+    bool changed = false;
+    for (Node* node : std::vector(graph_.nodes)) {
+      if (!node->op->rules[TENON_RULE_EXPANSION] || shape_arithmetic.contains(node) || unexpandable_.contains(node) ||
+          find_kernel(*node) != nullptr) {
+        continue;
+      }
+      try {
+        emitter_.expand_in_place(*node);
+        changed = true;
+      } catch (const Error& error) {
+        // An expansion need not cover all that the CPU's kernel does.
+        log::debug(text(describe(*node), " is not expanded: ", error.what()));
+        node->retired = false;
+        unexpandable_.insert(node);
+      }
+    }
+    return changed;
+  }
+
+  /// Gives a placed node its inputs where it needs them.
+  void connect(Node& node) {
+    const KernelEntry* kernel = node.device_kernel;
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      if (!node.reads(i)) continue;
+      const bool on_host = kernel == nullptr || (i < 64 && (kernel->host_inputs >> i & 1) != 0);
+      Value* given = std::exchange(node.inputs[i], copy_on(on_host ? nullptr : device_, node.inputs[i]));
+      for (ir::Attribute& attribute : node.attributes) {
+        for (Value*& outer : attribute.body.captured) outer = ir::current(outer) == given ? node.inputs[i] : outer;
+      }
+    }
+    for (Value* output : node.outputs) {
+      if (output == nullptr || kernel == nullptr) continue;
+      output->type = Tensor::of_type(*output->type.abi());
+      output->type.set_device(device_);
+    }
+    for (const ir::Attribute& attribute : node.attributes) {
+      if (!attribute.body.graph) continue;
+      Emitter inner(context_, attribute.body.graph, &emitter_);
+      place(inner, false);
+    }
+  }
+
+  /// The value itself if it is on that side. A constant is copied now, and anything else as soon as it is made.
+  Value* copy_on(Device* side, Value* value) {
+    if (value->type.device() == side) return value;
+    Value*& copy = copies_[value];
+    if (copy != nullptr) return copy;
+    if (value->is_constant()) return copy = graph_.add_value(value->name, value->type.on(side));
+    copy = graph_.add_value(value->name, Tensor::of_type(*value->type.abi()));
+    copy->type.set_device(side);
+    Node transfer{{}, "", "", transfer_step().op_type, 1, {value}, 1, {copy}};
+    transfer.op = &transfer_step();
+    transfer.origin = std::make_shared<ir::Origin>(
+        ir::Origin{text("the copy of '", value->name, "' to the ", side != nullptr ? "device" : "host")});
+    // A feed is copied before all else, so that it does not break up the launches.
+    transfer.position = value->producer != nullptr ? value->producer->position : -1;
+    graph_.add_node(std::move(transfer));
+    return copy;
+  }
+
+  Emitter& emitter_;
+  Context& context_;
+  ir::Graph& graph_;
+  Device* device_;
+  std::unordered_map<const Value*, Value*> copies_;
+  std::unordered_set<const Node*> unexpandable_;
+};
+
+}  // namespace
+
+void place(Emitter& emitter, bool variables_on_device) { Placement(emitter).run(variables_on_device); }
+
+}  // namespace tenon

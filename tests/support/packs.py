@@ -1,0 +1,17 @@
+"""Builds packs as a vendor would: outside the tree, against the built SDK."""
+
+import functools
+import subprocess
+
+from support.command import BUILD, ROOT
+
+
+@functools.cache
+def example_pack(name):
+    """The folder that holds the built sdk/examples/<name>."""
+    folder = BUILD / "examples" / name
+    source = ROOT / "sdk" / "examples" / name
+    for command in (["-S", source, "-B", folder, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={BUILD}"], ["--build", folder]):
+        done = subprocess.run(["cmake", *command], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+    return folder
