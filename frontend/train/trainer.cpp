@@ -24,11 +24,16 @@ Batches validation_batches(TrainingSession& session, const SessionFile& settings
   return batches;
 }
 
-Results evaluate_batches(TrainingSession& session, Batches& batches) {
+Results evaluate_batches(TrainingSession& session, const SessionFile& settings, Batches& batches) {
   std::map<std::string, Mean> means;
   for (int64_t i = 0; i < batches.count(); ++i) {
     const auto more = within([&] { return batches.key(); }, [&] { return session.evaluate(batches.get(i)); });
-    for (const auto& [name, mean] : more) means[name] += mean;
+    for (const auto& [name, mean] : more) {
+      // A loss that the model computes itself is taken for a mean over the batch.
+      const bool is_own = name == "loss" && !settings.training.loss["type"];
+      const auto samples = static_cast<double>(batches.size(i));
+      means[name] += is_own ? Mean{mean.value() * samples, samples} : mean;
+    }
   }
   Results results;
   for (const auto& [name, mean] : means) results["val_" + name] = mean.value();
@@ -168,7 +173,7 @@ class Loop {
   }
 
   void validate(Progress& progress) {
-    const Results results = evaluate_batches(session_, *validation_);
+    const Results results = evaluate_batches(session_, settings_, *validation_);
     const int64_t epoch = ceil_div(step_, steps_per_epoch_);
     Json::Members members = {{"step", step_}, {"epoch", epoch}, {"val_loss", results.at("val_loss")}};
     std::string line = text("epoch ", epoch, "  step ", step_, "  val_loss ", results.at("val_loss"));
@@ -230,7 +235,7 @@ FitEnd fit(TrainingSession& session, const SessionFile& settings, const FitOptio
 
 Results evaluate(TrainingSession& session, const SessionFile& settings, const Tensors& arrays) {
   Batches batches = validation_batches(session, settings, arrays);
-  return evaluate_batches(session, batches);
+  return evaluate_batches(session, settings, batches);
 }
 
 }  // namespace tenon

@@ -6,7 +6,7 @@ import pytest
 
 import tenon
 from support import assert_close
-from support.training import CROSS_ENTROPY, cut, reference, reference_sgd, weights_of
+from support.training import CROSS_ENTROPY, cut, reference, reference_sgd, weights_of, with_weights
 
 
 def make(project, **keywords):
@@ -69,6 +69,13 @@ def test_fit_and_evaluate_equal_the_command(project, monkeypatch):
     assert sorted(project.folder.rglob("*")) == before
     with pytest.raises(tenon.Error, match="optimizer"):
         trainer.fit(project.samples, optimizer="adam")
+
+
+def test_a_models_own_loss_does_not_depend_on_the_batch_size(project):
+    text = "g (float[N, 5] x) => (float cost) { y = Gemm(x, w, b) cost = ReduceMean<keepdims = 0>(y) }"
+    trainer = tenon.TrainingSession(with_weights(text, **project.weights), loss={"output": "cost"})
+    expected = (project.validation["x"] @ project.weights["w"] + project.weights["b"]).mean()
+    assert trainer.evaluate(project.validation, batch_size=4) == {"val_loss": pytest.approx(expected, abs=1e-5)}
 
 
 def test_fit_from_a_session_file_and_resume(project):
