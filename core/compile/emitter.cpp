@@ -139,7 +139,19 @@ Values Emitter::settle(Node& node) {
   const DType wide = halves.contains(dtype) ? DType::float32 : widens_ints ? DType::int64 : dtype;
   const bool can_run = has_kernel || op.kernel("cpu", wide) != nullptr;
   const bool is_foreign = context_.goal == Context::Goal::save_standard && !node.domain.empty();
-  if (op.rules[TENON_RULE_EXPANSION] && (!can_run || is_foreign)) return expand(node);
+  if (is_foreign) context_.met_foreign_op = true;
+  if (op.rules[TENON_RULE_EXPANSION] && (!can_run || is_foreign)) {
+    const bool met_before = std::exchange(context_.met_foreign_op, false);
+    const Values results = expand(node);
+    // In standard form, an op such as Conv is itself, and its expansion only tells the types of its outputs.
+    const bool stays = context_.met_foreign_op && &op == context_.registry->find("", op.op_type, INT32_MAX);
+    context_.met_foreign_op = met_before || (context_.met_foreign_op && !stays);
+    if (!stays) return results;
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (node.outputs[i] != nullptr) node.outputs[i]->type = Tensor::of_type(*results[i]->type.abi());
+    }
+    return graph_->add_node(std::move(node))->outputs;
+  }
   if (can_run && !has_kernel && context_.goal == Context::Goal::run) return widen(node, wide);
 
   for (size_t i = 0; i < node.outputs.size(); ++i) {

@@ -38,6 +38,8 @@ struct Context {
   /// Initializers that were lowered as constants, but that an op turned out to update.
   std::set<std::string> unexpected_state;
   int depth = 0;  ///< of rules within rules
+  /// While saving in standard form: whether the current expansion has emitted an op of another domain.
+  bool met_foreign_op = false;
 };
 
 using Values = std::vector<ir::Value*>;
