@@ -118,7 +118,7 @@ void multiply_in_halves(const Product<float>& p) {
   Product<float> halves[] = {p, {p.m, p.n, p.k - middle, p.a.from(0, middle), p.b.from(middle, 0), second_sums, p.n}};
   halves[0].k = middle;
   halves[1].alpha = p.alpha;
-  run_team(std::max(thread_count() / 2 * 2, 1), [&](const Team& team) {
+  run_team(thread_count(), [&](const Team& team) {
     // The first members take the first half, and so the rows of a batch that they are likely to have written.
     for (int64_t row = team.begin(2 * p.m), end = team.end(2 * p.m); row < end; row = (row / p.m + 1) * p.m) {
       const int64_t half = row / p.m;

@@ -80,7 +80,14 @@ Values simplify_power(Rule& r) {
   if (exponent == 2) return x * x;
   if (exponent == 3) return x * x * x;
   if (exponent == -1) return emit("Reciprocal", {x});
+  if (exponent == 0.5) return emit("Sqrt", {x});
+  if (exponent == -0.5) return 1 / emit("Sqrt", {x});
   return {};
+}
+
+Values drop_unit_factor(Rule& r) {
+  if (scalar_beside(r.input(1), r.input(0)) == 1) return r.input(0);
+  return r.is("Mul") && scalar_beside(r.input(0), r.input(1)) == 1 ? Values(r.input(1)) : Values();
 }
 
 Op power_signature(const Op& op) {
@@ -160,6 +167,7 @@ TENON_OPS(pack) {
                       loops<2, int64_t>(integer_power, cost::library_call);
   legacy_broadcast(power_signature(pack.op("Pow", 1)));
   power_signature(elementwise(pack, "Pow", 7, power)).simplify(unify_power_types).gradient(power_gradient);
+  for (const char* op : {"Mul", "Div"}) pack.rewrite("factor of one", op, Stage::simplify, drop_unit_factor);
   pack.rewrite("small powers", "Pow", Stage::simplify, simplify_power);
 
   variadic_signature(pack.op("Sum", 6), "sum", floats).doc("The sum of the inputs.").expansion([](Rule& r) {

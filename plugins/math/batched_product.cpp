@@ -72,7 +72,7 @@ void multiply_batch(const ProductBatch& batch, const Product<T>& first) {
     return;
   }
   parallel_for(batch.count(), ceil_div(min_thread_work, work), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) multiply_serial(product(i));
+    for (int64_t i = begin; i < end; ++i) multiply(product(i));
   });
 }
 

@@ -7,7 +7,7 @@ namespace tenon {
 namespace {
 
 /// Neighbouring lines advance together, so that memory is read in runs.
-constexpr int64_t lines_at_once = 64;
+constexpr int64_t lines_at_once = 256;
 
 /// Wide is the type of the running totals: float64 for floats, and one that wraps around for integers.
 template <class T, class Wide, class Combine>
@@ -19,19 +19,20 @@ Run prepare_scan(Prepare& p, Wide identity, Combine combine) {
   return [=](Call& call) {
     const T* x = call.input(0).raw<T>();
     T* y = call.output(0).raw<T>();
-    parallel_for(lines.count(), lines.grain(1), [&](int64_t begin, int64_t end) {
-      for (int64_t line = begin, width = 0; line < end; line += width) {
-        width = std::min({lines_at_once, end - line, lines.stride - line % lines.stride});
-        Wide totals[lines_at_once];
-        std::fill_n(totals, width, identity);
-        int64_t at = lines.start(line) + (reverse ? (lines.length - 1) * lines.stride : 0);
-        for (int64_t i = 0; i < lines.length; ++i, at += reverse ? -lines.stride : lines.stride) {
-          for (int64_t j = 0; j < width; ++j) {
-            const Wide before = std::exchange(totals[j], combine(totals[j], Wide{x[at + j]}));
-            y[at + j] = static_cast<T>(exclusive ? before : totals[j]);
-          }
+    const auto scan = [&](int64_t line, int64_t width, Wide * totals) __attribute__((always_inline)) {
+      std::fill_n(totals, width, identity);
+      int64_t at = lines.start(line) + (reverse ? (lines.length - 1) * lines.stride : 0);
+      for (int64_t i = 0; i < lines.length; ++i, at += reverse ? -lines.stride : lines.stride) {
+        for (int64_t j = 0; j < width; ++j) {
+          const Wide before = std::exchange(totals[j], combine(totals[j], Wide{x[at + j]}));
+          y[at + j] = static_cast<T>(exclusive ? before : totals[j]);
         }
       }
+    };
+    lines.for_groups(lines_at_once, [&](int64_t line, int64_t width) {
+      Wide totals[lines_at_once];
+      Wide total;  // stays in a register
+      width == 1 ? scan(line, 1, &total) : scan(line, width, totals);
     });
   };
 }

@@ -8,7 +8,7 @@ namespace {
 
 template <class F>
 Loops ordered_loops(F formula) {
-  return loops<2, float, double, int64_t, uint64_t>(formula);
+  return loops<2, float, double, int32_t, int64_t, uint64_t>(formula);
 }
 
 void define_comparisons(const Pack& pack) {

@@ -16,7 +16,7 @@ using Loop = void (*)(const void* const* inputs, void* output, int64_t count, Pa
 
 /// The float32 loops of functions that the compiler cannot vectorize. For Gelu, alpha = 1 picks the tanh form.
 struct VectorLoops {
-  Loop exp, log, erf, sigmoid, tanh, softplus, elu, swish, gelu, gelu_slope;
+  Loop exp, log, sin, cos, erf, sigmoid, tanh, softplus, elu, swish, gelu, gelu_slope;
 };
 
 const VectorLoops& vector_loops();

@@ -13,29 +13,28 @@ Value matmul(Value a, Value b) { return emit("MatMul", {a, b}); }
 
 Value transpose_matrices(Value x) { return transpose(x, matrix_transposition(x.rank())); }
 
-/// All the rows of a stack of matrices, as one matrix.
-Value stack_rows(Value x) { return x.rank() == 2 ? x : emit("Flatten", {x}, {{"axis", x.rank() - 1}}); }
+/// All the rows of a tensor, as one matrix.
+Value stack_rows(Value x) { return x.has_rank() && x.rank() == 2 ? x : emit("Flatten", {x}, {{"axis", -1}}); }
 
 void matmul_gradient(Gradient& g) {
-  // Vectors become matrices.
-  const bool row = g.input(0).rank() == 1;
+  require(g.input(1).has_rank() && (g.input(1).rank() <= 2 || g.input(0).has_rank()),
+          "the gradient needs to know the rank of B, and if that is over 2 also the rank of A");
+  // A vector becomes a matrix.
   const bool column = g.input(1).rank() == 1;
-  const Value a = row ? unsqueeze(g.input(0), {0}) : g.input(0);
   const Value b = column ? unsqueeze(g.input(1), {1}) : g.input(1);
-  Value dy = g.output_grad(0);
-  if (column) dy = unsqueeze(dy, {-1});
-  if (row) dy = unsqueeze(dy, {-2});
-
-  if (g.needs(0)) {
-    const Value da = matmul(dy, transpose_matrices(b));
-    g.set(0, b.rank() == 2 && !row ? da : sum_like(da, g.input(0)));
-  }
-  if (g.needs(1)) {
+  Value dy = column ? unsqueeze(g.output_grad(0), {-1}) : g.output_grad(0);
+  if (b.rank() == 2) {
     // A matrix that the whole batch shares gets its gradient from one product.
-    const Value db = b.rank() == 2 ? matmul(transpose_matrices(stack_rows(a)), stack_rows(dy))
-                                   : sum_like(matmul(transpose_matrices(a), dy), b);
+    const Value db = matmul(transpose(stack_rows(g.input(0)), {1, 0}), stack_rows(dy));
+    if (g.needs(0)) g.set(0, matmul(dy, transpose_matrices(b)));
     g.set(1, column ? squeeze(db, {1}) : db);
+    return;
   }
+  const bool row = g.input(0).rank() == 1;
+  const Value a = row ? unsqueeze(g.input(0), {0}) : g.input(0);
+  if (row) dy = unsqueeze(dy, {-2});
+  if (g.needs(0)) g.set(0, sum_like(matmul(dy, transpose_matrices(b)), g.input(0)));
+  if (g.needs(1)) g.set(1, sum_like(matmul(transpose_matrices(a), dy), b));
 }
 
 template <class T>

@@ -13,6 +13,14 @@ constexpr int64_t usual_block = 512;
 /// The elements of an arithmetic loop that pay for a thread.
 constexpr int64_t min_thread_work = 16384;
 
+/// A run that is worth a call to fill it with wide vectors.
+constexpr int64_t long_run = 32;
+
+template <class T>
+void fill(T* to, int64_t count, T item) {
+  std::fill_n(to, count, item);
+}
+
 /// Reads an input as if it had the output's shape.
 class Broadcast {
  public:
@@ -29,13 +37,16 @@ class Broadcast {
   /// The elements at `count` positions, which are put in `buffer` unless they lie together in the input.
   const void* read(const void* input, int64_t begin, int64_t count, void* buffer) const {
     const void* found = buffer;
-    dispatch_size(dtype_, [&]<class T>(T) {
+    dispatch_size(dtype_, [&]<class Bits>(Bits) {
+      using T = std::conditional_t<sizeof(Bits) == sizeof(float), float, Bits>;
       T* to = static_cast<T*>(buffer);
+      const auto fill_run = vectorized<T, fill<T>>();
       const bool repeats = walk_.inner_stride(0) == 0;
       walk_.runs(begin, begin + count, [&](const Walk<1>::Offsets& at, int64_t length) {
         const T* from = static_cast<const T*>(input) + at[0];
         if (repeats) {
-          to = std::fill_n(to, length, *from);
+          length >= long_run ? fill_run(to, length, *from) : fill<T>(to, length, *from);
+          to += length;
         } else if (length == count) {
           found = from;
         } else {

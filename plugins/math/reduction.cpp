@@ -4,15 +4,11 @@
 #include "plugins/math/reduction.hpp"
 
 #include <algorithm>
-#include <cstring>
-#include <limits>
-
-#include "plugins/math/autovectorize.hpp"
 
 namespace tenon {
 namespace {
 
-/// A line is reduced into this many partial results at once: four AVX2 vectors, which hides the latency of adding.
+/// The partial results among which a vector kernel shares out a line, at least.
 constexpr int64_t line_lanes = 32;
 /// The most terms that are added one after another.
 constexpr int64_t max_terms = 128;
@@ -20,78 +16,6 @@ constexpr int64_t max_terms = 128;
 constexpr int64_t max_columns = 1024;
 /// The elements that pay for a thread.
 constexpr int64_t min_thread_work = 32768;
-
-/// Integers wrap around.
-template <class T>
-using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
-
-template <Reducer R, class T>
-T combine(T a, T b) {
-  if constexpr (R == Reducer::sum) return static_cast<T>(static_cast<Wrapping<T>>(a) + b);
-  if constexpr (R == Reducer::product) return static_cast<T>(static_cast<Wrapping<T>>(a) * b);
-  if constexpr (R == Reducer::minimum) return (b < a) | (b != b) ? b : a;
-  if constexpr (R == Reducer::maximum) return (b > a) | (b != b) ? b : a;
-}
-
-template <Reducer R, class T>
-void combine_row(const T* __restrict x, int64_t count, T* __restrict y) {
-  for (int64_t j = 0; j < count; ++j) y[j] = combine<R>(y[j], x[j]);
-}
-
-/// y[j] combines x[i * stride + j] over `length` rows, for j below `width`.
-template <Reducer R, class T>
-void reduce_rows(const void* input, int64_t length, int64_t stride, int64_t width, void* output) {
-  const T* x = static_cast<const T*>(input);
-  T* y = static_cast<T*>(output);
-  std::copy_n(x, width, y);
-  for (int64_t i = 1; i < length; ++i) combine_row<R>(x + i * stride, width, y);
-}
-
-/// y[j] combines the `length` elements from x[j * stride] on, for j below `width`.
-template <Reducer R, class T>
-void reduce_lines(const void* input, int64_t length, int64_t stride, int64_t width, void* output) {
-  for (int64_t j = 0; j < width; ++j) {
-    const T* x = static_cast<const T*>(input) + j * stride;
-    T result = x[0];
-    int64_t done = 1;
-    if (std::is_same_v<T, float> && length >= line_lanes) {
-      T lanes[line_lanes];
-      std::copy_n(x, line_lanes, lanes);
-      for (done = line_lanes; done + line_lanes <= length; done += line_lanes) {
-#pragma GCC unroll 4
-        for (int64_t l = 0; l < line_lanes; ++l) lanes[l] = combine<R>(lanes[l], x[done + l]);
-      }
-      combine_row<R>(lanes + line_lanes / 2, line_lanes / 2, lanes);
-      combine_row<R>(lanes + line_lanes / 4, line_lanes / 4, lanes);
-      for (; done + line_lanes / 4 <= length; done += line_lanes / 4) combine_row<R>(x + done, line_lanes / 4, lanes);
-      combine_row<R>(lanes + line_lanes / 8, line_lanes / 8, lanes);
-      result = combine<R>(combine<R>(lanes[0], lanes[1]), combine<R>(lanes[2], lanes[3]));
-    }
-    for (; done < length; ++done) result = combine<R>(result, x[done]);
-    static_cast<T*>(output)[j] = result;
-  }
-}
-
-using Kernel = void (*)(const void* input, int64_t length, int64_t stride, int64_t width, void* output);
-
-template <Reducer R, class T>
-Kernel kernel_for(bool lines) {
-  return lines ? vectorized<T, reduce_lines<R, T>>() : vectorized<T, reduce_rows<R, T>>();
-}
-
-Kernel choose_kernel(Reducer reducer, DType dtype, bool lines) {
-  Kernel kernel = nullptr;
-  dispatch<float, double, int64_t, uint64_t>(dtype, [&]<class T>(T) {
-    switch (reducer) {
-      case Reducer::sum:
-      case Reducer::mean: kernel = kernel_for<Reducer::sum, Wrapping<T>>(lines); break;
-      case Reducer::product: kernel = kernel_for<Reducer::product, Wrapping<T>>(lines); break;
-      case Reducer::minimum: kernel = kernel_for<Reducer::minimum, T>(lines); break;
-      case Reducer::maximum: kernel = kernel_for<Reducer::maximum, T>(lines); break;
-    }
-  });
-  return kernel;
-}
 
 /// From [outer, length, inner] to [outer, chunks(), inner].
 struct Pass {
@@ -123,7 +47,7 @@ struct Pass {
   int64_t length;
   int64_t inner;
   int64_t element_size;
-  Kernel kernel;
+  ReductionKernel kernel;
   Scratch<std::byte> result;  // unless it is the last pass
 };
 
@@ -131,6 +55,7 @@ struct Pass {
 std::vector<Pass> plan_passes(Prepare& p, Reducer reducer, const Shape& kept) {
   const Shape shape = p.input(0).shape();
   const DType dtype = p.input(0).dtype();
+  const ReductionKernels kernels = reduction_kernels(reducer, dtype);
   std::vector<Pass> passes;
   for (int end = shape.size(); end > 0;) {
     int begin = end;
@@ -138,7 +63,7 @@ std::vector<Pass> plan_passes(Prepare& p, Reducer reducer, const Shape& kept) {
     const int64_t inner = kept.product(end);
     for (int64_t length = shape.product(begin, end); length > 1; length = passes.back().chunks()) {
       passes.push_back(
-          {shape.product(0, begin), length, inner, size_of(dtype), choose_kernel(reducer, dtype, inner == 1)});
+          {shape.product(0, begin), length, inner, size_of(dtype), inner == 1 ? kernels.lines : kernels.columns});
     }
     end = begin - 1;
   }
@@ -149,16 +74,9 @@ std::vector<Pass> plan_passes(Prepare& p, Reducer reducer, const Shape& kept) {
   return passes;
 }
 
-/// The result of reducing no elements.
 void fill_identity(Reducer reducer, TensorView y) {
-  dispatch<float, double, int64_t, uint64_t>(y.dtype(), [&]<class T>(T) {
-    using Limits = std::numeric_limits<T>;
-    T identity = reducer == Reducer::product ? 1 : 0;
-    if (reducer == Reducer::mean) identity = Limits::quiet_NaN();
-    if (reducer == Reducer::minimum) identity = Limits::has_infinity ? Limits::infinity() : Limits::max();
-    if (reducer == Reducer::maximum) identity = Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
-    std::fill_n(y.data<T>(), y.count(), identity);
-  });
+  dispatch<float, double, int64_t, uint64_t>(
+      y.dtype(), [&]<class T>(T) { std::fill_n(y.data<T>(), y.count(), identity_of<T>(reducer)); });
 }
 
 void divide_all(TensorView y, int64_t divisor) {

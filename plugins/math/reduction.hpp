@@ -1,11 +1,10 @@
 // The one mechanism behind sums, products, minima and maxima over any set of axes.
 #pragma once
 
+#include "plugins/math/reduction_kernels.hpp"
 #include "tenon/pack.hpp"
 
 namespace tenon {
-
-enum class Reducer { sum, mean, product, minimum, maximum };
 
 /// The element types that it has kernels for.
 inline constexpr TypeSet reducible_types = DType::float32 | DType::float64 | DType::int64 | DType::uint64;

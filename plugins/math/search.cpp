@@ -3,6 +3,7 @@
 #include <bit>
 #include <limits>
 
+#include "plugins/math/autovectorize.hpp"
 #include "plugins/math/lines.hpp"
 
 namespace tenon {
@@ -19,33 +20,63 @@ void arg_shape(Infer& c) {
   c.set(0, dims);
 }
 
-/// The position of the first NaN, or else of the first extreme.
-template <class T>
-int64_t find_extreme(const T* x, int64_t length, int64_t stride, bool greatest) {
+/// Lines that lie side by side are searched this many at a time, and a dense line is skipped in runs of this length.
+constexpr int64_t search_width = 64;
+
+/// Whether an element takes the place of the best one before it. NaN beats all numbers.
+template <bool Greatest, class T>
+bool beats(T item, T best, int32_t on_ties) {
+  const int32_t better = (Greatest ? item > best : item < best) | ((item != item) & (best == best));
+  const int32_t as_good = (item == best) | (item != item);
+  return (better | (on_ties & as_good)) != 0;
+}
+
+template <bool Greatest, class T>
+void search_line(const T* x, int64_t length, int32_t last, int64_t* y) {
   T best = x[0];
   int64_t found = 0;
-  for (int64_t i = 1; i < length && best == best; ++i) {
-    const T item = x[i * stride];
-    if (greatest ? item <= best : item >= best) continue;
-    best = item;
-    found = i;
+  for (int64_t first = 0; first < length; first += search_width) {
+    const int64_t end = std::min(first + search_width, length);
+    int32_t contenders = 0;
+    for (int64_t i = first; i < end; ++i) contenders += !(Greatest ? x[i] < best : x[i] > best);
+    for (int64_t i = first; contenders > 0 && i < end; ++i) {
+      if ((Greatest ? x[i] < best : x[i] > best) || !beats<Greatest>(x[i], best, last)) continue;
+      best = x[i];
+      found = i;
+    }
   }
-  return found;
+  *y = found;
+}
+
+template <bool Greatest, class T>
+void search_lines(const void* input, int64_t length, int64_t stride, int64_t width, int32_t last,
+                  int64_t* __restrict y) {
+  const T* x = static_cast<const T*>(input);
+  if (stride == 1) return search_line<Greatest>(x, length, last, y);
+  T best[search_width];
+  std::copy_n(x, width, best);
+  std::fill_n(y, width, 0);
+  for (int64_t i = 1; i < length; ++i) {
+    for (int64_t j = 0; j < width; ++j) {
+      const T item = x[i * stride + j];
+      const bool wins = beats<Greatest>(item, best[j], last);
+      best[j] = wins ? item : best[j];
+      y[j] = wins ? i : y[j];
+    }
+  }
 }
 
 Run prepare_arg(Prepare& p, bool greatest) {
+  decltype(&search_lines<true, float>) search = nullptr;
+  dispatch<float, double, int64_t, uint64_t>(p.input(0).dtype(), [&]<class T>(T) {
+    search = greatest ? vectorized<T, search_lines<true, T>>() : vectorized<T, search_lines<false, T>>();
+  });
   const Lines lines(p.input(0).shape(), p.attribute<int64_t>("axis"));
-  return [lines, greatest, backwards = p.attribute<bool>("select_last_index")](Call& call) {
-    const int64_t first = backwards ? lines.length - 1 : 0;
-    const int64_t step = backwards ? -1 : 1;
+  return [lines, search, last = p.attribute<bool>("select_last_index")](Call& call) {
+    const TensorView x = call.input(0);
     int64_t* y = call.out<int64_t>(0);
-    parallel_for(lines.count(), lines.grain(1), [&](int64_t begin, int64_t end) {
-      dispatch<float, double, int64_t, uint64_t>(call.input(0).dtype(), [&]<class T>(T) {
-        const T* x = call.in<T>(0) + first * lines.stride;
-        for (int64_t line = begin; line < end; ++line) {
-          y[line] = first + step * find_extreme(x + lines.start(line), lines.length, step * lines.stride, greatest);
-        }
-      });
+    lines.for_groups(search_width, [&](int64_t line, int64_t width) {
+      search(x.raw() + lines.start(line) * size_of(x.dtype()), lines.length, lines.stride, width, last, y + line);
     });
   };
 }
@@ -93,26 +124,35 @@ uint64_t sort_key(T x) {
 /// A key and its position, so that ties go to the lower one.
 using Candidate = std::pair<uint64_t, int64_t>;
 
-void sort_first(Candidate* items, int64_t k, int64_t count) {
-  // A heap that is a small part of the whole turns most items away with one comparison.
-  if (k < count / 16) return std::partial_sort(items, items + k, items + count);
-  std::nth_element(items, items + k, items + count);
+/// Leaves the first k > 0 of a line's elements in `items`, in order. The last of those so far turns most others away.
+template <class T>
+void select_first(const T* x, const Lines& lines, int64_t k, bool largest, Candidate* items) {
+  const auto candidate = [&](int64_t i) { return Candidate(sort_key(x[i * lines.stride]) ^ (largest ? ~0ULL : 0), i); };
+  for (int64_t i = 0; i < k; ++i) items[i] = candidate(i);
+  std::make_heap(items, items + k);
+  T bound = x[items[0].second * lines.stride];
+  for (int64_t i = k, length = lines.length, stride = lines.stride; i < length; ++i) {
+    if ((largest ? x[i * stride] <= bound : x[i * stride] >= bound) || candidate(i) > items[0]) continue;
+    std::pop_heap(items, items + k);
+    items[k - 1] = candidate(i);
+    std::push_heap(items, items + k);
+    bound = x[items[0].second * stride];
+  }
   std::sort(items, items + k);
 }
 
 Run prepare_top(Prepare& p) {
   const Lines lines(p.input(0).shape(), p.attribute<int64_t>("axis"));
   const auto k = p.value(1).scalar<int64_t>();
-  const uint64_t flip = p.attribute<bool>("largest") ? ~uint64_t{0} : 0;
-  const auto candidates = p.scratch<Candidate>(lines.length * thread_count());
+  const bool largest = p.attribute<bool>("largest");
+  const auto candidates = p.scratch<Candidate>(k * thread_count());
   return [=](Call& call) {
     parallel_for(lines.count(), lines.grain(8), [&](int64_t begin, int64_t end, int thread) {
-      Candidate* items = candidates(call) + thread * lines.length;
+      Candidate* items = candidates(call) + thread * k;
       dispatch<float, double, int64_t, uint64_t>(call.input(0).dtype(), [&]<class T>(T) {
         for (int64_t line = begin; line < end; ++line) {
           const T* x = call.in<T>(0) + lines.start(line);
-          for (int64_t i = 0; i < lines.length; ++i) items[i] = {sort_key(x[i * lines.stride]) ^ flip, i};
-          sort_first(items, k, lines.length);
+          select_first(x, lines, k, largest, items);
           T* values = call.out<T>(0) + lines.start(line, k);
           int64_t* indices = call.out<int64_t>(1) + lines.start(line, k);
           for (int64_t i = 0; i < k; ++i) {

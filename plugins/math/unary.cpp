@@ -80,12 +80,14 @@ void define_powers(const Pack& pack) {
 }
 
 void define_trigonometry(const Pack& pack) {
-  library_function(
-      pack, "Sin", 7, "The sine.", [](auto x) { return std::sin(x); },
-      [](Value dy, Value x, Value) { return dy * emit("Cos", {x}); });
-  library_function(
-      pack, "Cos", 7, "The cosine.", [](auto x) { return std::cos(x); },
-      [](Value dy, Value x, Value) { return -dy * emit("Sin", {x}); });
+  unary(pack, "Sin", 7, input_to_output, floats,
+        transcendental(vector_loops().sin, [](double x) { return std::sin(x); }))
+      .doc("The sine.")
+      .gradient(derivative([](Value dy, Value x, Value) { return dy * emit("Cos", {x}); }));
+  unary(pack, "Cos", 7, input_to_output, floats,
+        transcendental(vector_loops().cos, [](double x) { return std::cos(x); }))
+      .doc("The cosine.")
+      .gradient(derivative([](Value dy, Value x, Value) { return -dy * emit("Sin", {x}); }));
   library_function(
       pack, "Tan", 7, "The tangent.", [](auto x) { return std::tan(x); },
       [](Value dy, Value, Value y) { return dy * (1 + y * y); });

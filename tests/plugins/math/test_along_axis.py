@@ -12,6 +12,17 @@ def test_positions_of_extremes(op, formula, dtype):
     Op(op, x, axis=-1, keepdims=0, select_last_index=1).check(3 - formula(x[..., ::-1], -1))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_long_searches_with_ties_and_nan(axis):
+    x = np.rint(8 * random(301, 150))
+    x[random(301, 150) > 2.7] = np.nan
+    Op("ArgMax", x, axis=axis, keepdims=0).check(x.argmax(axis))
+    last = x.shape[axis] - 1 - np.flip(x, axis).argmin(axis)
+    Op("ArgMin", x, axis=axis, keepdims=0, select_last_index=1).check(last)
+    order = np.argsort(x, axis, kind="stable").take(range(5), axis)
+    Op("TopK", x, [5], axis=axis, largest=0).check_values(None, order)
+
+
 def test_nan_is_the_extreme():
     Op("ArgMax", [1.0, np.nan, 5.0, np.nan]).check([1])
     Op("ArgMin", [1.0, np.nan, -5.0]).check([1])

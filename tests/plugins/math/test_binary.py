@@ -81,6 +81,12 @@ def test_constant_powers_of_negative_bases(exponent):
     Op("Pow", x, Const([[exponent]])).check(x[None] ** exponent)
 
 
+@pytest.mark.parametrize("exponent", [0.5, -0.5, 1.5])
+def test_constant_roots(exponent):
+    x = random(6, low=0.5, high=2)
+    Op("Pow", x, Const(exponent)).check(x**exponent)
+
+
 def test_powers_of_mixed_types():
     Op("Pow", [3, -1, 2, -2], np.int32([39, -3, -1, 3])).check([3**39, -1, 0, -8])
     Op("Pow", np.int32([9, 2]), [0.5, 3.0]).check(np.int32([3, 8]), wrt=[])

@@ -39,16 +39,16 @@ def test_shapes(first, second):
 @pytest.mark.parametrize("constant", [False, True])
 def test_every_edge_of_the_tiles(trans_a, trans_b, constant):
     sizes = [(m, n, k) for m in (1, 2, 3, 5, 7, 14) for n in (1, 3, 8, 23, 139) for k in (1, 37)]
-    for m, n, k in [*sizes, (2, 300, 50), (160, 70, 400), (60, 150, 1024), (500, 2, 900)]:
+    for m, n, k in [*sizes, (2, 300, 50), (160, 70, 400), (60, 150, 1024), (500, 2, 900), (33, 50, 1001)]:
         a, b, bias = small_integers(m, k), small_integers(k, n), small_integers(n)
         left, right = a.T.copy() if trans_a else a, b.T.copy() if trans_b else b
         gemm = Op("Gemm", left, Const(right) if constant else right, bias, transA=trans_a, transB=trans_b, fixed=True)
         assert_close(gemm.run()[0], a @ b + bias, 0, f"the product of {m} x {k} x {n}")
 
 
-@pytest.mark.parametrize("m, n, k", [(1, 2000, 500), (13, 300, 800), (301, 17, 500), (130, 130, 130)])
+@pytest.mark.parametrize("m, n, k", [(1, 2000, 500), (13, 300, 800), (301, 17, 500), (130, 130, 130), (41, 50, 999)])
 def test_results_ignore_the_thread_count(m, n, k):
-    product = Op("MatMul", random(m, k), random(k, n))
+    product = Op("Gemm", random(k, m), random(k, n), transA=1)
     for threads in (2, 3, 5):
         assert_close(product.run(threads=threads)[0], product.run(threads=1)[0], 0)
 
@@ -74,6 +74,15 @@ def test_epilogues(activation, formula, m, n, k):
 def test_gemm(c_shape):
     a, b, c = random(4, 3), random(5, 4), random(*c_shape)
     Op("Gemm", a, b, c, transA=1, transB=1, alpha=0.5, beta=2.0).check(a.T @ b.T / 2 + 2 * c)
+
+
+def test_gradient_of_an_operand_of_unknown_rank():
+    model = """g (float[A, B, C] x, float[4, 5] w) => (float[A, 5] y) {
+        squeezed = Squeeze(x)
+        y = MatMul(squeezed, w)
+    }"""
+    x, w = random(3, 1, 4), random(4, 5)
+    Text(model, x=x, w=w).check(x[:, 0] @ w)
 
 
 def test_gemm_special_cases():

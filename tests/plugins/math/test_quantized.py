@@ -28,6 +28,13 @@ def test_extreme_values_do_not_saturate(weight):
     Op("MatMulInteger", a, Const(b)).check(np.full((7, 20), 255_000 * weight, np.int32))
 
 
+def test_a_few_large_weights_among_small_ones():
+    a, b = random(11, 200, dtype=np.uint8, low=250, high=256), random(200, 70, dtype=np.int8, low=-64, high=65)
+    b[10:12, 3], b[70:72, 20], b[198:, 69], b[4:6, 0] = (64, 65), (-128, -1), (127, 127), (-128, 127)
+    a[0] = 255
+    Op("MatMulInteger", a, Const(b)).check(product(a, b))
+
+
 def test_batches_and_zero_points_per_row():
     a, b = any_bytes(np.uint8, 2, 1, 4, 4), any_bytes(np.int8, 3, 4, 4)
     rows, columns = any_bytes(np.uint8, 4), any_bytes(np.int8, 3, 1, 4)

@@ -1,12 +1,16 @@
 """Optimizing a graph changes neither its values nor its gradients, beyond rounding."""
 
 import math
+import os
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from support import Text, assert_close, random
+from support import ROOT, Text, assert_close, random
 
 SMOOTH = ["Neg", "Tanh", "Sigmoid", "Erf", "Softplus", "Gelu", "Swish", "Elu", "Sin", "Softsign"]
 
@@ -120,7 +124,7 @@ class RandomGraph:
                 lambda: self.node("Relu", x),
                 lambda: self.either_order("Mul", x, self.node("Sigmoid", x)),
                 lambda: self.either_order(self.pick(["Add", "Add", "Sub", "Mul"]), x, self.partner(x)),
-                lambda: self.node(self.pick(["Mul", "Div"]), x, self.number(self.pick([-2, 0.7]))),
+                lambda: self.node(self.pick(["Mul", "Div"]), x, self.number(self.pick([-2, 0.7, 1]))),
                 lambda: self.node("Pow", self.node("Tanh", x), self.number(self.pick([1, 2, 3, 4]))),
                 lambda: self.node("Clip", x, self.constant(-0.37), self.constant(0.81)),
                 lambda: self.node("Where", self.node("Less", x, self.constant(0.13)), x, self.partner(x)),
@@ -149,3 +153,20 @@ def test_random_graphs(seed):
     assert_same(case.run(optimize=True), plain)
     seeds = [random(*y.shape) for y in plain]
     assert_same(*(case.gradients(*seeds, wrt=list(case.feed), optimize=optimize) for optimize in (True, False)))
+
+
+def test_the_random_graphs_reach_the_rewrites():
+    command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", f"{__file__}::test_random_graphs"]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"SPDLOG_LEVEL": "debug"}, capture_output=True, text=True)
+    applied = set(re.findall("rewrite (.*?) at ", done.stderr))
+    absorbed = ["addition", "factor", "divisor", "Relu", "Sigmoid", "Tanh", "Gelu", "Swish"]
+    others = [
+        "transposed operand",
+        "transposed product",
+        "packed weights",
+        "elementwise chains",
+        "Gelu and Swish",
+        "small powers",
+        "factor of one",
+    ]
+    assert not {*others, *(f"{name} into product" for name in absorbed)} - applied

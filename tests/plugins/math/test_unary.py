@@ -80,6 +80,8 @@ def test_values_and_gradients(op, attributes, formula, low, high):
     [
         ("Exp", np.exp),
         ("Log", np.log),
+        ("Sin", np.sin),
+        ("Cos", np.cos),
         ("Erf", erf),
         ("Tanh", np.tanh),
         ("Sigmoid", sigmoid),
