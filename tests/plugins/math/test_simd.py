@@ -1,13 +1,12 @@
 """Runs the tests of the vector kernels on the instruction sets below this processor's best."""
 
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from support import ROOT, cli
+from support import cli
+from support.command import pytest_with_simd
 
 KERNEL_TESTS = {
     "test_unary.py": [
@@ -29,9 +28,7 @@ KERNEL_TESTS = {
 @pytest.mark.parametrize("target", ["avx2", "baseline"])
 def test_kernels(target):
     tests = [f"{Path(__file__).with_name(file)}::{name}" for file, names in KERNEL_TESTS.items() for name in names]
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"TENON_SIMD": target}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
+    pytest_with_simd(target, *tests)
 
 
 def test_an_unknown_target_is_named():
