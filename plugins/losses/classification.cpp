@@ -22,11 +22,11 @@ Value classes_last(Value x, int axis) {
   return transpose(x, order);
 }
 
-/// Input 1 as checked labels for the scores of input 0.
-Value labels_of(const Rule& node, int axis, const char* ignore_index = "ignore_index") {
+/// A target as checked labels for the scores of input 0.
+Value labels_of(const Rule& node, Value target, int axis, const char* ignore_index = "ignore_index") {
   Attributes attributes = {{"class_axis", axis}};
   if (node.has_attribute(ignore_index)) attributes.emplace_back("ignore_index", node.attribute<int64_t>(ignore_index));
-  return emit("ai.tenon.Labels", {node.input(1), node.input(0)}, attributes);
+  return emit("ai.tenon.Labels", {target, node.input(0)}, attributes);
 }
 
 /// How many labels are not ignored.
@@ -41,7 +41,7 @@ struct WeightedLoss {
 WeightedLoss labelled_loss(const Rule& node, Value weights, const Attributes& attributes) {
   const int axis = class_axis(node);
   const Value scores = classes_last(widen(node.input(0)), axis);
-  const Value labels = labels_of(node, axis);
+  const Value labels = labels_of(node, node.input(1), axis);
   const Value loss = emit("ai.tenon.ClassLoss", {scores, labels, weights}, attributes);
   if (!weights) return {loss, count_kept(labels, scores.dtype())};
   // The ignored label, -1, finds the zero at the end.
@@ -96,14 +96,18 @@ Values accuracy(Rule& node) {
   require(!(scores.dim(axis) == 1), "the output has the shape ", scores.dims(),
           " and so one class; the metric for single logits is binary_accuracy");
   const auto best = [&](Value x) { return emit("ArgMax", {x}, {{"axis", axis}, {"keepdims", 0}}); };
-  const Value labels = has_probabilities(node) ? best(fit_target(node.input(1), scores)) : labels_of(node, axis);
+  const Value labels =
+      has_probabilities(node) ? best(fit_target(node.input(1), scores)) : labels_of(node, node.input(1), axis);
   const Value correct = sum(cast(equal(best(scores), labels), DType::int64));
   return session_outputs(node, correct, count_kept(labels, DType::int64));
 }
 
 Values graphcore_nll(Rule& node) {
   const Value probs = node.input(0);
-  const Value labels = labels_of(node, -1, "ignoreIndex");
+  // Among uint32 labels, a negative ignoreIndex stands for its two's complement.
+  const Value label = node.input(1);
+  const bool wraps = label.dtype() == DType::uint32 && node.attribute_or<int64_t>("ignoreIndex", 0) < 0;
+  const Value labels = labels_of(node, wraps ? cast(label, DType::int32) : label, -1, "ignoreIndex");
   const Value at = unsqueeze(labels, {-1});
   Value picked = widen(squeeze(emit("GatherElements", {probs, at}, {{"axis", -1}}), {-1}));
   if (!node.attribute<bool>("inputIsLogProbability")) {

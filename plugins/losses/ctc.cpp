@@ -42,6 +42,7 @@ class CtcKernel {
         zero_infinity_(p.attribute<bool>("zero_infinity")),
         threads_(std::clamp<int64_t>(batch_ * steps_ * (classes_ + width_) / grain_cells, 1, thread_count())),
         workspace_size_(alignment_workspace(steps_, width_)),
+        given_targets_(p.scratch<double>(batch_ * width_)),
         targets_(p.scratch<int64_t>(batch_ * width_)),
         input_lengths_(p.scratch<int64_t>(batch_)),
         target_lengths_(p.scratch<int64_t>(batch_)),
@@ -51,7 +52,7 @@ class CtcKernel {
   void operator()(Call& call) const {
     load_lengths(call.input(input_lengths_input), "input_lengths", steps_, input_lengths_(call));
     load_lengths(call.input(target_lengths_input), "target_lengths", width_, target_lengths_(call));
-    load_as(call.input(targets_input).dtype(), call.input(targets_input).raw(), batch_ * width_, targets_(call));
+    load_as(call.input(targets_input).dtype(), call.input(targets_input).raw(), batch_ * width_, given_targets_(call));
     // Samples differ in cost, so each thread takes the next when it is free.
     std::atomic<int64_t> next = 0;
     run_team(threads_, [&](const Team& team) {
@@ -60,12 +61,19 @@ class CtcKernel {
   }
 
  private:
-  void check_target(const int64_t* target, int64_t length, int64_t n) const {
+  /// Sample n's target, checked. Its padding may hold anything.
+  const int64_t* read_target(const Call& call, int64_t n) const {
+    const double* given = given_targets_(call) + n * width_;
+    const int64_t length = target_lengths_(call)[n];
+    int64_t* target = targets_(call) + n * width_;
     for (int64_t i = 0; i < length; ++i) {
-      require(target[i] >= 0 && target[i] < classes_, "target ", n, " holds the label ", target[i],
+      require(given[i] >= 0 && given[i] < classes_, "target ", n, " holds the label ", given[i],
               ", which is out of range for ", classes_, " classes");
+      target[i] = static_cast<int64_t>(given[i]);
+      require(target[i] == given[i], "target ", n, " holds ", given[i], ", but a label is a whole number");
       require(target[i] != blank_, "target ", n, " holds the blank, ", blank_, ", within its length of ", length);
     }
+    return target;
   }
 
   T sample_loss(const Call& call, int64_t n, int thread) const {
@@ -76,10 +84,9 @@ class CtcKernel {
                                .scores = call.in<T>(scores_input) + n * sample_stride_,
                                .normalizer = normalizer,
                                .gradient = gradient,
-                               .target = targets_(call) + n * width_,
+                               .target = read_target(call, n),
                                .length = target_lengths_(call)[n],
                                .blank = blank_};
-    check_target(problem.target, problem.length, n);
 
     for (int64_t t = 0; t < problem.steps; ++t) {
       const T* row = problem.scores + t * step_stride_;
@@ -104,6 +111,7 @@ class CtcKernel {
   bool softmax_, zero_infinity_;
   int threads_;
   int64_t workspace_size_;
+  Scratch<double> given_targets_;
   Scratch<int64_t> targets_, input_lengths_, target_lengths_;
   Scratch<LogSoftmax<T>> normalizers_;
   Scratch<T> workspaces_;
@@ -152,7 +160,7 @@ TENON_OPS(pack) {
       .doc("Each sample's CTC loss and its gradient by the logits, from log probabilities or, with softmax, logits.")
       .type("T", floats)
       .input("scores", "T")
-      .input("targets", integers)
+      .input("targets", numbers)
       .input("input_lengths", integers)
       .input("target_lengths", integers)
       .output("losses", "T")

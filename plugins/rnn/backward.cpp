@@ -256,7 +256,7 @@ class BackwardSweep : Sweep<T> {
       if (output(w_grad) != nullptr) add_to_weight(w_grad, gate, chunk, gate, packed_inputs_, layer.inputs);
       if (output(b_grad) != nullptr) add_to_biases(gate, chunk);
     }
-    for (int gate = 0; gate < 3 && output(p_grad) != nullptr; ++gate) {
+    for (int gate = 0; gate < 3 && cell_.peepholes && output(p_grad) != nullptr; ++gate) {
       add_column_sums(chunk, Cell::peephole_slot + gate, weight_rows(p_grad, 3, gate, 1));
     }
   }

@@ -40,10 +40,10 @@ struct Shapes {
     x = c.dims(x_input, "X", 3);
     const Dim batch = x[1 - axes.x_time];
     Dim hidden;
+    require(!c.input(w_input) == !c.input(r_input), "W and R must be given together");
     if (c.input(w_input)) {
       hidden = check_weights(c, cell, w_input, x[2]).second;
     } else {
-      require(static_cast<bool>(c.input(packed_input)), "it needs either W and R, or packed weights");
       hidden = c.attribute<int64_t>("hidden_size");
       const Dim inputs = same(x[2], c.attribute<int64_t>("input_size"), "the last sizes of X and W");
       c.expect(packed_input, "packed", packed_dims(cell, directions, inputs, hidden));
@@ -68,6 +68,7 @@ struct Shapes {
 };
 
 void forward_shape(Infer& c, CellKind kind) {
+  require(!c.input(w_input) != !c.input(packed_input), "either W and R or packed weights are expected");
   const Shapes shapes(c, kind);
   c.set(y_output, shapes.y);
   c.set(y_h_output, shapes.state);
@@ -77,7 +78,6 @@ void forward_shape(Infer& c, CellKind kind) {
 
 void backward_shape(Infer& c) {
   const CellKind kind = named_kind(c);
-  require(c.input(w_input) && c.input(r_input), "it needs W and R");
   const Shapes shapes(c, kind);
   c.expect(tape_input, "tape", shapes.tape);
   c.expect(y_grad_input, "Y_grad", shapes.y);
@@ -91,7 +91,7 @@ void backward_shape(Infer& c) {
   c.set(b_grad, {directions, c.dims(r_input, "R", 3)[1] * 2});
   c.set(initial_h_grad, shapes.state);
   c.set(initial_c_grad, kind == CellKind::lstm ? shapes.state : Dims{0});
-  c.set(p_grad, c.input(p_input) ? Dims{directions, hidden * 3} : Dims{0});
+  c.set(p_grad, {directions, hidden * 3});
 }
 
 void recurrent_gradient(Gradient& g) {
