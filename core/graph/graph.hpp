@@ -154,6 +154,7 @@ struct Model {
   std::shared_ptr<Graph> graph;
   int64_t ir_version = 0;
   std::map<std::string, int> opsets;
+  std::map<std::string, std::string> metadata;  ///< to be read; other_fields saves it
   bool has_external_data = false;
   std::string other_fields;  ///< of its ModelProto, kept for saving
 };

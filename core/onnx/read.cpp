@@ -100,6 +100,7 @@ class Reader {
     model_->opsets = read_opsets(proto_.opset_import());
     for (const auto& entry : proto_.metadata_props()) {
       if (entry.key().starts_with("__debug_id/input/")) source_.packed_fields = true;
+      model_->metadata[entry.key()] = entry.value();
     }
     for (const onnx::FunctionProto& function : proto_.functions()) {
       const std::string overload = join(field_by_number(function, function_overload));

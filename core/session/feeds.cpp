@@ -4,6 +4,13 @@
 #include "core/support/text.hpp"
 
 namespace tenon {
+namespace {
+
+void unshare(Tensor& result) {
+  if (result.is_sequence() || result.owner().use_count() > 1) result = result.clone();
+}
+
+}  // namespace
 
 void refuse_unknown(const Tensors& given, std::initializer_list<const std::vector<ValueInfo>*> known) {
   std::vector<std::string> names;
@@ -50,10 +57,11 @@ void SymbolCheck::operator()(std::span<const Tensor* const> feeds) const {
   }
 }
 
-void make_exclusive(std::vector<Tensor>& results) {
-  for (Tensor& result : results) {
-    if (result.is_sequence() || result.owner().use_count() > 1) result = result.clone();
-  }
+void make_exclusive(std::vector<Tensor>& results) { std::for_each(results.begin(), results.end(), unshare); }
+
+Tensors exclusive(Tensors results) {
+  for (auto& [name, result] : results) unshare(result);
+  return results;
 }
 
 Tensors name_results(const std::vector<ValueInfo>& outputs, std::vector<Tensor> results) {

@@ -38,6 +38,7 @@ class SymbolCheck {
 
 /// Copies whatever results share their data, so that the caller may write to them.
 void make_exclusive(std::vector<Tensor>& results);
+Tensors exclusive(Tensors results);
 
 Tensors name_results(const std::vector<ValueInfo>& outputs, std::vector<Tensor> results);
 

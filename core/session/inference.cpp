@@ -1,5 +1,6 @@
 #include <optional>
 
+#include "core/distributed/groups.hpp"
 #include "core/run/threads.hpp"
 #include "core/session/compilation.hpp"
 #include "core/session/feeds.hpp"
@@ -97,7 +98,7 @@ struct InferenceSession::State {
 
 InferenceSession::InferenceSession(const Model& model, const SessionOptions& options,
                                    const std::vector<std::string>& fetch)
-    : state_(std::make_unique<State>(model, options, fetch)) {}
+    : state_(std::make_unique<State>(with_own_groups(model, options), options, fetch)) {}
 InferenceSession::InferenceSession(InferenceSession&&) noexcept = default;
 InferenceSession& InferenceSession::operator=(InferenceSession&&) noexcept = default;
 InferenceSession::~InferenceSession() = default;

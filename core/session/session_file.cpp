@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <limits>
 #include <numbers>
 
 #include "core/session/yaml.hpp"
@@ -18,9 +19,9 @@ using Names = std::vector<std::string>;
 const Names top_keys = {"model",     "plugins",  "device", "fallback", "threads", "seed",  "optimize",
                         "precision", "replicas", "data",   "train",    "options", "output"};
 const Names data_keys = {"train", "validation", "batch_size", "shuffle", "drop_last", "batch_axis"};
-const Names train_keys = {"loss",           "optimizer", "schedule", "epochs",        "steps",   "accumulate",
-                          "clip_grad_norm", "init",      "freeze",   "trainable",     "metrics", "checkpoint",
-                          "validate_every", "recompute", "best",     "early_stopping"};
+const Names train_keys = {"loss",           "optimizer", "schedule", "epochs",         "steps",           "accumulate",
+                          "clip_grad_norm", "init",      "freeze",   "trainable",      "metrics",         "checkpoint",
+                          "validate_every", "recompute", "best",     "early_stopping", "shard_optimizer", "pipeline"};
 
 // Far above any machine, and low enough that a slip of the finger does not exhaust the system's threads.
 constexpr int64_t max_threads = 1024;
@@ -97,9 +98,6 @@ SessionOptions read_options(const Setting& tree) {
   options.pack_options = tree["options"];
 
   options.mixed_precision = read_choice(tree["precision"], {"fp32", "bf16"}) != 0;
-  int64_t replicas = 1;
-  read_count(tree["replicas"], replicas);
-  if (replicas > 1) tree["replicas"].refuse(text(replicas, " replicas are not supported; use 1"));
   return options;
 }
 
@@ -235,6 +233,11 @@ SessionFile::SessionFile(Setting tree) : settings(std::move(tree)) {
   training.metrics = train["metrics"];
   training.clip_grad_norm = train["clip_grad_norm"];
   training.recompute = train["recompute"];
+  training.shard_optimizer = train["shard_optimizer"];
+  training.pipeline = train["pipeline"];
+  int64_t replicas = 1;
+  read_count(settings["replicas"], replicas, 1, std::numeric_limits<int>::max());
+  training.replicas = static_cast<int>(replicas);
 }
 
 SessionFile SessionFile::load(const fs::path& file, const std::vector<std::string>& overrides) {

@@ -77,6 +77,10 @@ Recipe::Recipe(const TrainingOptions& options, const Registry& registry) : loss(
   if (!settings["type"]) settings.refuse("the key 'type' is missing");
   optimizer = &find_role(registry, "optimizer", settings["type"]);
   settings.allow_only(keys_of(*optimizer, {"type", "lr", "groups"}));
+  shards_optimizer = options.shard_optimizer && options.shard_optimizer.as_boolean();
+  if (shards_optimizer && registry.role("sharded_optimizer:" + lowercase(settings["type"].text)) != optimizer) {
+    options.shard_optimizer.refuse("the optimizer '" + settings["type"].text + "' cannot update a shard of a weight");
+  }
   const AttributeSchema* rate = optimizer->attribute("lr");
   const bool has_default = rate != nullptr && !rate->value.floats.empty();
   if (!has_default && !settings["lr"]) settings.refuse("the key 'lr' is missing");

@@ -34,6 +34,7 @@ struct Recipe {
   const OpEntry* optimizer = nullptr;
   std::vector<WeightGroup> groups;  ///< the first has no pattern; of the others, the last that matches applies
   std::optional<double> clip_norm;
+  bool shards_optimizer = false;
 };
 
 }  // namespace tenon

@@ -2,200 +2,166 @@
 
 #include "core/compile/differentiate.hpp"
 #include "core/compile/rewrite.hpp"
+#include "core/distributed/buckets.hpp"
 #include "core/session/feeds.hpp"
 #include "core/support/text.hpp"
 #include "core/train/recompute.hpp"
+#include "core/train/step_builder.hpp"
 
 namespace tenon {
-namespace {
 
 using ir::Value;
 
-class StepBuilder : Compilation {
- public:
-  StepBuilder(Pass pass, const StepSource& step, const Tensors& batch, TrainingVariables& variables)
-      : Compilation(step.graph, step.context), pass_(pass), step_(step), batch_(batch), variables_(variables) {
-    context.training = pass != Pass::evaluate && pass != Pass::infer;
-    for (auto& [name, tensor] : variables.initializers) held_[by_weight_[name] = add_variable(name, tensor)] = &tensor;
+StepBuilder::StepBuilder(Pass pass, const StepSource& step, const Tensors& batch, TrainingVariables& variables)
+    : Compilation(step.graph, step.context), pass_(pass), step_(step), batch_(batch), variables_(variables) {
+  context.training = pass != Pass::evaluate && pass != Pass::infer;
+  for (auto& [name, tensor] : variables.initializers) {
+    Value* variable = add_variable(name, tensor);
+    held_[variable] = &tensor;
+    if (step.weights.contains(name)) weights_.push_back(variable);
   }
+}
 
-  /// False if ops update initializers that were taken for constants; those are variables for the next attempt.
-  bool lower_model() {
-    if (pass_ == Pass::infer) {
-      lower();
-    } else {
-      std::vector<const ir::Value*> needed;
-      for (const std::string& name : step_.recipe.loss.operands) {
-        if (has_source(name)) needed.push_back(&find_source(name, ""));
-      }
-      for (const ir::Node* node : nodes_for_loss(source, *context.registry, needed)) emitter.lower(*node, bindings);
+bool StepBuilder::lower_model() {
+  if (pass_ == Pass::infer) {
+    lower();
+  } else if (!is_stage_update()) {
+    if (step_.stage != nullptr) bind_received();
+    std::vector<const Value*> needed;
+    for (const std::string& name : step_.recipe.loss.operands) {
+      if (has_source(name)) needed.push_back(&find_source(name, ""));
     }
-    const size_t known = variables_.initializers.size();
-    for (const Value* initializer : source.initializers) {
-      if (context.unexpected_state.contains(initializer->name))
-        variables_.initializers[initializer->name] = initializer->type.clone();
+    for (const ir::Node* node : nodes_for_loss(source, *context.registry, needed)) {
+      if (step_.stage == nullptr || step_.stage->positions.contains(node->position)) emitter.lower(*node, bindings);
     }
-    return variables_.initializers.size() == known;
   }
+  const size_t known = variables_.initializers.size();
+  for (const Value* initializer : source.initializers) {
+    if (context.unexpected_state.contains(initializer->name))
+      variables_.initializers[initializer->name] = initializer->type.clone();
+  }
+  return variables_.initializers.size() == known;
+}
 
-  StepProgram build() {
-    if (pass_ == Pass::infer) {
+StepProgram StepBuilder::build() {
+  switch (pass_) {
+    case Pass::infer:
       for (const ir::Output& output : source.outputs)
         graph->add_output(output.name, emitter.resolve(output.value, bindings));
-    } else if (pass_ == Pass::evaluate) {
-      for (Value* part : measure(step_.recipe.loss)) graph->add_output("", part);
-      for (const Measure& metric : step_.recipe.metrics) {
-        for (Value* part : measure(metric)) graph->add_output("", part);
-      }
-    } else {
-      train();
-    }
-    if (pass_ == Pass::gradients || !context.training) graph->updates.clear();
-    rewrite(emitter);
-    if (context.training) recompute(emitter, step_.recompute, loss_check_);
-    std::erase_if(graph->inputs, [&](const Value* input) {
-      const auto updates_it = [&](const ir::Update& update) { return update.variable == input; };
-      return input->uses.empty() && !input->is_result &&
-             std::none_of(graph->updates.begin(), graph->updates.end(), updates_it);
-    });
-    StepProgram made{to_program(true)};
-    for (const Value* input : graph->inputs) made.feeds.push_back(held_.contains(input) ? held_.at(input) : nullptr);
-    return made;
+      break;
+    case Pass::evaluate: evaluate(); break;
+    case Pass::stage_forward: add_sent(); break;
+    case Pass::stage_backward: differentiate_stage(); break;
+    default: is_stage_update() ? finish_stage() : train();
   }
+  if (pass_ == Pass::gradients || !context.training) graph->updates.clear();
+  rewrite(emitter);
+  if (loss_check_ != nullptr) recompute(emitter, step_.recompute, loss_check_);
+  std::erase_if(graph->inputs, [&](const Value* input) {
+    const auto updates_it = [&](const ir::Update& update) { return update.variable == input; };
+    return input->uses.empty() && !input->is_result &&
+           std::none_of(graph->updates.begin(), graph->updates.end(), updates_it);
+  });
+  StepProgram made{to_program(true)};
+  for (const Value* input : graph->inputs) made.feeds.push_back(held_.contains(input) ? held_.at(input) : nullptr);
+  return made;
+}
 
- private:
-  /// An input of the graph that the session feeds.
-  Value* hold(const std::string& name, Tensor& tensor) {
-    Value* input = emitter.input(name, tensor);
-    input->is_variable = true;
-    held_[input] = &tensor;
-    return input;
+Value* StepBuilder::hold(const std::string& name, Tensor& tensor) {
+  Value* input = emitter.input(name, tensor);
+  input->is_variable = true;
+  held_[input] = &tensor;
+  return input;
+}
+
+Value* StepBuilder::operand(const std::string& name) {
+  if (name.empty()) return nullptr;
+  if (has_source(name)) return find(name, "");
+  Value*& target = targets_[name];
+  const Tensor& array = feed_for(batch_, name);
+  if (target == nullptr) target = emitter.input(name, Tensor::of_type(array.dtype(), unknown_dims(array.rank())));
+  return target;
+}
+
+Values StepBuilder::measure(const Measure& measure) {
+  Values operands;
+  for (const std::string& name : measure.operands) operands.push_back(operand(name));
+  const auto place = [&] { return text("the ", measure.name, " of '", join(measure.operands, "' and '"), "'"); };
+  act_as(place());
+  if (measure.op != nullptr)
+    return within(place, [&] { return emitter.emit(*measure.op, operands, measure.attributes, 2); });
+  const Tensor& type = operands[0]->type;
+  require(floats.contains(type.dtype()) && (!type.has_shape() || type.count() == 1), place(), " is ", type,
+          ", but must be one float");
+  return {operands[0], emitter.constant(Tensor::filled(type.dtype(), {}, 1))};
+}
+
+void StepBuilder::evaluate() {
+  if (step_.stage != nullptr && !step_.stage->is_last) return add_sent();
+  const auto add_parts = [&](const Measure& measured) {
+    for (Value* part : measure(measured)) graph->add_output(to_text(graph->outputs.size()), part);
+  };
+  add_parts(step_.recipe.loss);
+  std::for_each(step_.recipe.metrics.begin(), step_.recipe.metrics.end(), add_parts);
+}
+
+Values StepBuilder::loss_parts() {
+  Values parts = measure(step_.recipe.loss);
+  if (step_.recipe.loss.op == nullptr || (parts[1]->is_constant() && scalar_of(parts[1]->type) == 0)) parts.pop_back();
+  if (!has_replicas()) return parts;
+  Value* share = hold("", variables_.share);
+  for (Value*& part : parts) part = emitter.emit_role("multiply", {part, emitter.cast(share, part->type.dtype())});
+  return parts;
+}
+
+Value* StepBuilder::ones_like(const Value* loss) {
+  return emitter.constant(Tensor::filled(loss->type.dtype(), Shape::filled(std::max(loss->type.rank(), 0), 1), 1));
+}
+
+Values StepBuilder::gradients_of(const Values& ys, const Values& y_gradients, const Values& others) {
+  Values xs = weights_;
+  for (const ir::Update& update : graph->updates)
+    std::replace(xs.begin(), xs.end(), update.variable, static_cast<Value*>(nullptr));
+  xs.insert(xs.end(), others.begin(), others.end());
+  return differentiate(emitter, ys, y_gradients, xs);
+}
+
+/// Each replica divides its sum by the weight of the whole batch, so the losses and the gradients only need adding.
+void StepBuilder::train() {
+  Values parts = loss_parts();
+  if (has_replicas() && parts.size() > 1) parts[1] = emitter.emit_role("all_reduce", {parts[1]});
+  graph->add_output("loss", parts.size() > 1 ? emitter.emit_role("divide", parts) : parts[0]);
+  rewrite(emitter, TENON_STAGE_RECOGNIZE);
+  Value* loss = graph->outputs[0].value;
+  // It comes before every update, so that a failure leaves the variables alone.
+  emitter.emit_role("check_finite", {loss});
+  loss_check_ = graph->nodes.back();
+
+  Values gradients = gradients_of({loss}, {ones_like(loss)});
+  if (pass_ == Pass::gradients) return add_gradients(gradients);
+  require(std::any_of(gradients.begin(), gradients.end(), std::identity()),
+          "there is nothing to train: no weight affects the loss");
+  apply(gradients);
+  if (has_replicas()) graph->outputs[0].value = emitter.emit_role("all_reduce", {loss});
+}
+
+void StepBuilder::add_gradients(Values gradients) {
+  act_as("the gradients");
+  if (has_replicas()) gradients = sum_in_buckets(emitter, step_.layout, weights_, gradients, false);
+  graph->outputs.clear();
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    graph->add_output(weights_[i]->name, gradients[i] != nullptr ? gradients[i] : zeros_like(emitter, weights_[i]));
   }
+}
 
-  Value* operand(const std::string& name) {
-    if (name.empty()) return nullptr;
-    if (has_source(name)) return find(name, "");
-    Value*& target = targets_[name];
-    const Tensor& array = feed_for(batch_, name);
-    if (target == nullptr) target = emitter.input(name, Tensor::of_type(array.dtype(), unknown_dims(array.rank())));
-    return target;
-  }
+void set_to_zero(const Tensors& sums) {
+  for (const auto& [name, sum] : sums) sum.copy_from(Tensor::filled(sum.dtype(), sum.shape(), 0));
+}
 
-  /// The sum and the weight.
-  Values measure(const Measure& measure) {
-    Values operands;
-    for (const std::string& name : measure.operands) operands.push_back(operand(name));
-    const auto place = [&] { return text("the ", measure.name, " of '", join(measure.operands, "' and '"), "'"); };
-    act_as(place());
-    if (measure.op != nullptr)
-      return within(place, [&] { return emitter.emit(*measure.op, operands, measure.attributes, 2); });
-    const Tensor& type = operands[0]->type;
-    require(floats.contains(type.dtype()) && (!type.has_shape() || type.count() == 1), place(), " is ", type,
-            ", but must be one float");
-    return {operands[0], emitter.constant(Tensor::filled(type.dtype(), {}, 1))};
-  }
-
-  void train() {
-    const Values parts = measure(step_.recipe.loss);
-    const bool is_undivided =
-        step_.recipe.loss.op == nullptr || (parts[1]->is_constant() && parts[1]->type.to_vector<double>()[0] == 0);
-    graph->add_output("loss", is_undivided ? parts[0] : emitter.emit_role("divide", parts));
-    rewrite(emitter, TENON_STAGE_RECOGNIZE);
-    Value* loss = graph->outputs[0].value;
-    // It comes before every update, so that a failure leaves the variables alone.
-    emitter.emit_role("check_finite", {loss});
-    loss_check_ = graph->nodes.back();
-
-    std::vector<std::string> names;
-    Values weights;
-    for (const auto& [name, group] : step_.weights) {
-      const auto updates_it = [&, &weight = by_weight_[name]](const ir::Update& update) {
-        return update.variable == weight;
-      };
-      names.push_back(name);
-      weights.push_back(std::any_of(graph->updates.begin(), graph->updates.end(), updates_it) ? nullptr
-                                                                                              : by_weight_[name]);
-    }
-    const Shape ones = Shape::filled(std::max(loss->type.rank(), 0), 1);
-    Values gradients =
-        differentiate(emitter, {loss}, {emitter.constant(Tensor::filled(loss->type.dtype(), ones, 1))}, weights);
-    act_as("the optimizer");
-    if (pass_ == Pass::gradients) {
-      graph->outputs.clear();
-      for (size_t i = 0; i < names.size(); ++i) {
-        graph->add_output(names[i], gradients[i] != nullptr ? gradients[i] : zeros_like(emitter, by_weight_[names[i]]));
-      }
-      return;
-    }
-    require(std::any_of(gradients.begin(), gradients.end(), std::identity()),
-            "there is nothing to train: no weight affects the loss");
-    if (pass_ != Pass::update) accumulate(names, gradients);
-    if (pass_ != Pass::accumulate) update(names, gradients);
-  }
-
-  void accumulate(const std::vector<std::string>& names, Values& gradients) {
-    for (size_t i = 0; i < names.size(); ++i) {
-      if (gradients[i] == nullptr) continue;
-      const Tensor& weight = variables_.initializers.at(names[i]);
-      Tensor& sum = variables_.accumulated[names[i]];
-      if (sum.raw() == nullptr) sum = Tensor::filled(weight.dtype(), weight.shape(), 0);
-      Value* earlier = hold("", sum);
-      gradients[i] = emitter.emit_role("add", {earlier, gradients[i]});
-      if (pass_ == Pass::accumulate) graph->set_update(earlier, gradients[i]);
-    }
-  }
-
-  void update(const std::vector<std::string>& names, const Values& gradients) {
-    const Recipe& recipe = step_.recipe;
-    require(recipe.optimizer != nullptr, "train.optimizer is missing");
-    Value* scale = hold("", variables_.scale);
-    if (recipe.clip_norm) {
-      Values operands = {scale};
-      std::copy_if(gradients.begin(), gradients.end(), std::back_inserter(operands), std::identity());
-      scale = emitter.emit_role("clip_scale", operands, {{"limit", TENON_ATTRIBUTE_FLOAT, {}, {*recipe.clip_norm}}});
-    }
-    Value* step = hold("", variables_.step);
-    Values rates;
-    for (Tensor& rate : variables_.rates) rates.push_back(hold("", rate));
-    for (size_t i = 0; i < names.size(); ++i) {
-      if (gradients[i] == nullptr) continue;
-      const std::string& name = names[i];
-      context.make_variable = [&](const char* slot, const Tensor& type, double fill) {
-        return optimizer_state(name + "/" + slot, type, fill);
-      };
-      act_as("the update of '" + name + "'");
-      const size_t group = step_.weights.at(name);
-      const Values operands = {by_weight_[name], gradients[i], rates[group], step, scale};
-      const auto emit = [&] {
-        return emitter.emit(*recipe.optimizer, operands, recipe.groups[group].attributes, 1)[0];
-      };
-      graph->set_update(by_weight_[name], within([] { return "the optimizer"; }, emit));
-    }
-    context.make_variable = nullptr;
-  }
-
-  Value* optimizer_state(const std::string& name, const Tensor& type, double fill) {
-    if (!variables_.optimizer.contains(name)) {
-      require(!variables_.restored, "the saved state has no '", name,
-              "': it is of another optimizer, or other weights");
-      variables_.optimizer[name] = Tensor::filled(type.dtype(), type.shape(), fill);
-    }
-    Tensor& state = variables_.optimizer[name];
-    require(is_compatible(state, type), "the saved '", name, "' is ", state, ", but ", type, " is expected");
-    return hold(name, state);
-  }
-
-  Pass pass_;
-  const StepSource& step_;
-  const Tensors& batch_;
-  TrainingVariables& variables_;
-  std::unordered_map<const Value*, Tensor*> held_;
-  std::map<std::string, Value*> by_weight_;
-  std::map<std::string, Value*> targets_;
-  const ir::Node* loss_check_ = nullptr;
-};
-
-}  // namespace
+double scalar_of(const Tensor& tensor) {
+  require(tensor.count() == 1, "expected one number, but found ", tensor);
+  return tensor.to_vector<double>()[0];
+}
 
 std::vector<ir::Node*> nodes_for_loss(const ir::Graph& source, const Registry& registry,
                                       std::vector<const Value*> values) {
@@ -222,7 +188,7 @@ StepProgram compile_step(Pass pass, const StepSource& source, const Tensors& bat
   }
 }
 
-std::vector<Tensor> StepProgram::run(const Tensors& batch, uint64_t key) const {
+Tensors StepProgram::run(const Tensors& batch, uint64_t key) const {
   std::vector<const Tensor*> given(feeds.size());
   for (size_t i = 0; i < given.size(); ++i) {
     const Value& input = *program->graph().inputs[i];
@@ -230,7 +196,10 @@ std::vector<Tensor> StepProgram::run(const Tensors& batch, uint64_t key) const {
     if (feeds[i] != nullptr && feeds[i]->device() != input.type.device()) *feeds[i] = feeds[i]->on(input.type.device());
     given[i] = feeds[i] != nullptr ? feeds[i] : &feed_for(batch, input.name);
   }
-  return program->run(given, key);
+  std::vector<Tensor> results = program->run(given, key);
+  Tensors named;
+  for (size_t i = 0; i < results.size(); ++i) named[program->graph().outputs[i].name] = std::move(results[i]);
+  return named;
 }
 
 }  // namespace tenon

@@ -123,12 +123,16 @@ void bench_inference(const Arguments& arguments, const SessionFile& settings) {
 
 void bench_training(const Arguments& arguments, const SessionFile& settings) {
   const Stopwatch clock;
-  TrainingSession session(settings.load_model(), settings.options, settings.training);
+  TrainingSession session(settings.load_model(), settings.options, alone(settings.training));
   const double load_seconds = clock.seconds();
   const DataOptions& data = settings.data;
-  const Tensors batch = arguments.inputs.empty() && arguments.shapes.empty() && !data.train.empty()
-                            ? Batches("data.train", {}, data.train, session.inputs(), settings).get(0)
-                            : make_inputs(arguments, session.inputs());
+  Tensors batch;
+  if (arguments.inputs.empty() && arguments.shapes.empty() && !data.train.empty()) {
+    Batches batches("data.train", {}, data.train, session.inputs(), settings);
+    batch = batches.get(0).take(0, batches.size(0));
+  } else {
+    batch = make_inputs(arguments, session.inputs());
+  }
   // The work is the same, and thousands of steps on one batch neither diverge nor drive its gradients to zero.
   session.set_rate_factor(0);
   measure(arguments, "step time", load_seconds, batch, [&] {

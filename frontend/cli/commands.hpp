@@ -13,6 +13,7 @@ using Strings = std::vector<std::string>;
 
 /// The command line, of which each command reads its part.
 struct Arguments {
+  Strings words;       ///< all of it, after the program's name
   std::string source;  ///< a model or a session file
   Strings plugins;
   std::string threads;
@@ -49,6 +50,12 @@ int ops_command(const Arguments& arguments);
 
 /// The session file, or settings that only name the model, with the command line's over them.
 SessionFile load_settings(const Arguments& arguments);
+
+/// For a command that looks at a session in one process, whatever `replicas` says.
+inline TrainingOptions alone(TrainingOptions training) {
+  training.replicas = 1;
+  return training;
+}
 
 /// The arrays that `-i` names, in the element types of `inputs` and `overridable`. Any other array is an error.
 Tensors load_inputs(const Arguments& arguments, const std::vector<ValueInfo>& inputs,

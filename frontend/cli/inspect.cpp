@@ -148,7 +148,7 @@ void print_as_dot(const Inspection& inspection) {
 
 /// Without a loss, the weights are judged as if one read every output.
 std::vector<WeightInfo> judge_weights(const Model& model, const SessionFile& settings) {
-  if (settings.training.loss) return TrainingSession(model, settings.options, settings.training).initializers();
+  if (settings.training.loss) return TrainingSession(model, settings.options, alone(settings.training)).initializers();
   const auto graph = ir::clone(*model.ir().graph);
   std::vector<const ir::Value*> outputs;
   for (const ir::Output& output : graph->outputs) outputs.push_back(output.value);

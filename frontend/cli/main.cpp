@@ -37,6 +37,7 @@ class Parser {
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? 0 : bad_usage;
     }
+    arguments_.words.assign(argv + 1, argv + argc);
     return commands_.at(app_.get_subcommands().front()->get_name())(arguments_);
   }
 

@@ -51,10 +51,24 @@ void print_value(const std::string& name, const Tensor& value) {
   for (int64_t i = 0; i < value.count(); ++i) print_value(text(name, ".", i), value.items()[i]);
 }
 
+/// Puts this replica's number in place of each `{rank}` in the paths.
+Arguments with_rank(Arguments arguments, const SessionOptions& options) {
+  constexpr std::string_view marker = "{rank}";
+  const auto fill = [&](std::string& path) {
+    for (size_t at = 0; (at = path.find(marker, at)) != std::string::npos;) {
+      path.replace(at, marker.size(), to_text(Replicas::join(options).rank()));
+    }
+  };
+  std::ranges::for_each(arguments.inputs, fill);
+  fill(arguments.output);
+  return arguments;
+}
+
 }  // namespace
 
-int run_command(const Arguments& arguments) {
-  const SessionFile settings = load_settings(arguments);
+int run_command(const Arguments& given) {
+  const SessionFile settings = load_settings(given);
+  const Arguments arguments = with_rank(given, settings.options);
   const InferenceSession session(settings.load_model(), settings.options, arguments.fetch);
   const Tensors outputs = session.run(load_inputs(arguments, session.inputs(), session.overridable()));
   if (arguments.output.empty()) {

@@ -6,6 +6,7 @@
 
 #include "core/session/inspect.hpp"
 #include "core/support/log.hpp"
+#include "core/support/text.hpp"
 #include "frontend/cli/commands.hpp"
 #include "tenon/trainer.hpp"
 
@@ -32,6 +33,20 @@ SessionFile load_training_settings(const Arguments& arguments) {
   return settings;
 }
 
+/// Runs `work` as one of the replicas that mpirun started. Without mpirun, it starts those that the settings ask for.
+int on_replicas(const Arguments& arguments, SessionFile settings, int (*work)(SessionFile, const Arguments&)) {
+  const Replicas replicas = Replicas::join(settings.options);
+  if (replicas.count() == 1 && settings.training.replicas == 1) return work(settings, arguments);
+  if (replicas.count() == 1) {
+    Strings command = {std::filesystem::read_symlink("/proc/self/exe")};
+    command.insert(command.end(), arguments.words.begin(), arguments.words.end());
+    return Replicas::launch(settings.options, settings.training.replicas, command);
+  }
+  if (settings.training.replicas == 1) settings.training.replicas = replicas.count();
+  settings.options.threads = replicas.threads(settings.options);
+  return within([&] { return text("replica ", replicas.rank()); }, [&] { return work(settings, arguments); });
+}
+
 /// What training wrote, unless the command line names the model or the weights.
 void choose_trained_model(SessionFile& settings, const Arguments& arguments) {
   const auto sets_model = [](const std::string& assignment) { return assignment.starts_with("model="); };
@@ -53,27 +68,21 @@ void keep_weights(SessionFile& settings, const Model& model) {
   });
 }
 
-}  // namespace
-
-int train_command(const Arguments& arguments) {
-  const SessionFile settings = load_training_settings(arguments);
-  require(!settings.output.empty(), "the key 'output' is missing");
-  if (!settings.training.optimizer) settings.settings.refuse("train.optimizer is missing");
-  std::signal(SIGINT, note_signal);
-  std::signal(SIGTERM, note_signal);
+int train(SessionFile settings, const Arguments& arguments) {
+  for (const int number : {SIGINT, SIGTERM, SIGUSR1}) std::signal(number, note_signal);
   TrainingSession session(settings.load_model(), settings.options, settings.training);
   const FitOptions options{.resume = arguments.resume, .should_stop = [] { return caught_signal != 0; }};
   return fit(session, settings, options) == FitEnd::interrupted ? signal_status + caught_signal : 0;
 }
 
-int eval_command(const Arguments& arguments) {
-  SessionFile settings = load_training_settings(arguments);
+int eval(SessionFile settings, const Arguments& arguments) {
   choose_trained_model(settings, arguments);
   const Model model = settings.load_model();
   if (arguments.weights.empty()) keep_weights(settings, model);
   TrainingSession session(model, settings.options, settings.training);
   if (!arguments.weights.empty()) load_checkpoint(session, arguments.weights);
   const auto results = evaluate(session, settings);
+  if (!session.replicas().leads()) return 0;
   if (arguments.json) {
     print_json(Json::object({results.begin(), results.end()}));
   } else {
@@ -81,5 +90,16 @@ int eval_command(const Arguments& arguments) {
   }
   return 0;
 }
+
+}  // namespace
+
+int train_command(const Arguments& arguments) {
+  const SessionFile settings = load_training_settings(arguments);
+  require(!settings.output.empty(), "the key 'output' is missing");
+  if (!settings.training.optimizer) settings.settings.refuse("train.optimizer is missing");
+  return on_replicas(arguments, settings, train);
+}
+
+int eval_command(const Arguments& arguments) { return on_replicas(arguments, load_training_settings(arguments), eval); }
 
 }  // namespace tenon::cli

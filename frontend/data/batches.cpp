@@ -98,6 +98,14 @@ void Batches::count_samples() {
   require(samples_ > 0, key_, " has no samples; expected at least one");
 }
 
+std::string Batches::describe_sample() const {
+  std::vector<std::string> parts;
+  for (const Column& column : columns_) {
+    parts.push_back(text("'", column.input.name, "' ", column.array.dtype(), column.array.shape().slice(1)));
+  }
+  return join(parts);
+}
+
 void Batches::drop_last() {
   require(samples_ >= batch_size_, key_, " has ", samples_, " samples, so drop_last leaves no batch of ", batch_size_);
   count_ = samples_ / batch_size_;
@@ -111,8 +119,11 @@ void Batches::shuffle(uint64_t seed, int64_t epoch) {
   for (size_t left = order_.size(); left > 1; --left) std::swap(order_[left - 1], order_[random() % left]);
 }
 
-const Tensors& Batches::get(int64_t index) {
-  return whole_ ? batch_ : gather(std::span(order_).subspan(index * batch_size_, size(index)));
+Batch Batches::get(int64_t index) {
+  const auto take_samples = [this, index](int64_t first, int64_t count) {
+    return whole_ ? batch_ : gather(std::span(order_).subspan(index * batch_size_ + first, count));
+  };
+  return {whole_ ? 1 : size(index), take_samples};
 }
 
 const Tensors& Batches::gather(std::span<const int64_t> samples) {

@@ -25,6 +25,8 @@ class Batches {
   int64_t count() const { return count_; }
   /// The samples in a batch.
   int64_t size(int64_t index) const { return std::min(batch_size_, samples_ - index * batch_size_); }
+  /// Each array's type and the shape of its samples, in words.
+  std::string describe_sample() const;
   /// The one batch is the arrays as they are, and they may differ in length.
   bool is_whole() const { return whole_; }
 
@@ -33,8 +35,8 @@ class Batches {
   /// The order depends on nothing but the arguments.
   void shuffle(uint64_t seed, int64_t epoch);
 
-  /// Each is valid until the next call of either.
-  const Tensors& get(int64_t index);
+  /// The arrays of each are valid until more are taken or gathered. A whole batch counts as one sample.
+  Batch get(int64_t index);
   const Tensors& gather(std::span<const int64_t> samples);
 
   /// The first input whose size along its batch axis is fixed at anything but `size`, in words; or empty.

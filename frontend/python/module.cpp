@@ -298,8 +298,9 @@ void bind_training(nb::module_& module) {
           "Copies of the weights that train, by name.")
       .def("set_weights", set_weights, "weights"_a, "Replaces some or all of the weights.")
       .def(
-          "save", [](Training& self, const Path& file) { self.locked([&] { self.session.model().save(file); }); },
-          "path"_a, "Writes the model with its current weights.")
+          "save", [](Training& self, const Path& file) { self.locked([&] { self.session.save(file); }); }, "path"_a,
+          "Writes the model with its current weights.")
+      .def_prop_ro("rank", [](const Training& self) { return self.session.replicas().rank(); })
       .def_prop_ro("steps_done", [](Training& self) { return self.locked([&] { return self.session.steps_done(); }); })
       .def_prop_rw(
           "learning_rate", [](Training& self) { return self.locked([&] { return self.session.learning_rate(); }); },

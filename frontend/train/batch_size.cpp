@@ -21,7 +21,14 @@ std::string error_at(TrainingSession& session, Batches& batches, int64_t size) {
 /// Why the model refuses `size` and takes another; or empty. Exporters also bake sizes into the nodes of a model whose
 /// inputs are free.
 std::string why_not(TrainingSession& session, Batches& batches, int64_t size) {
-  if (std::string fixed = batches.fixed_size_other_than(size); !fixed.empty()) return fixed;
+  const bool is_shared = session.replicas().count() > 1;
+  for (const int64_t part : session.part_sizes(size)) {
+    const std::string fixed = batches.fixed_size_other_than(part);
+    if (!fixed.empty())
+      return is_shared ? text("the replicas run it on ", part, " samples at a time, and ", fixed) : fixed;
+  }
+  // A trial that failed on some replicas would leave the others waiting.
+  if (is_shared) return "";
   const std::string error = error_at(session, batches, size);
   if (error.empty()) return "";
   std::vector<int64_t> others = {batches.size(0)};

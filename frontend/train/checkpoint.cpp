@@ -55,11 +55,12 @@ Safetensors read_checkpoint(const std::filesystem::path& file) {
 }
 
 void save_checkpoint(const TrainingSession& session, const std::filesystem::path& file) {
-  write_checkpoint(file, {session.state()});
+  Safetensors content{session.state()};
+  if (session.replicas().leads()) write_checkpoint(file, std::move(content));
 }
 
 void load_checkpoint(TrainingSession& session, const std::filesystem::path& file) {
-  const Tensors state = read_checkpoint(file).arrays;
+  const Tensors state = session.replicas().leads() ? read_checkpoint(file).arrays : Tensors();
   within([&] { return file.string(); }, [&] { session.set_state(state); });
 }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <optional>
 
+#include "core/support/log.hpp"
 #include "core/support/text.hpp"
 #include "frontend/data/json.hpp"
 #include "frontend/train/batch_size.hpp"
@@ -44,6 +45,7 @@ class Loop {
  public:
   Loop(TrainingSession& session, const SessionFile& settings, const FitOptions& options)
       : session_(session),
+        replicas_(session.replicas()),
         settings_(settings),
         loop_(settings.loop),
         options_(options),
@@ -59,48 +61,86 @@ class Loop {
     steps_per_epoch_ = ceil_div(train_.count(), loop_.accumulate);
     total_ = loop_.steps > 0 ? loop_.steps : (Dim(loop_.epochs) * steps_per_epoch_).raw();
     require(!settings.output.empty() || !options.resume, "resuming needs an output folder");
-    if (!settings.output.empty()) open_folder();
+    agree_on_the_run();
+    if (train_.is_whole() && replicas_.count() > 1 && replicas_.leads()) {
+      log::warning("without data.batch_size there are no samples to share, so the replicas gain no speed");
+    }
+    if (writes_) open_folder();
   }
 
   FitEnd run() {
     const Stopwatch clock;
     const int64_t first = step_;
-    Progress progress(step_, total_, options_.show_progress);
+    Progress progress(step_, total_, options_.show_progress && replicas_.leads());
     if (step_ > 0) progress.say(text("resuming after step ", step_, " of ", total_));
     bool interrupted = false;
     while (step_ < total_ && !out_of_patience() && !interrupted) {
       take_step(progress);
       const int64_t interval = loop_.validate_every > 0 ? loop_.validate_every : steps_per_epoch_;
       if (validation_ && (step_ % interval == 0 || step_ == total_)) validate(progress);
-      interrupted = options_.should_stop && options_.should_stop();
-      if (folder_ && (interrupted || step_ == total_ || out_of_patience() || checkpoint_is_due())) checkpoint();
+      // Signals and clocks differ between replicas, and they must decide alike.
+      const bool asks_to_stop = options_.should_stop && options_.should_stop();
+      const std::vector<double> votes =
+          replicas_.sum("the end of a step", {asks_to_stop ? 1.0 : 0.0, checkpoint_is_due() ? 1.0 : 0.0});
+      interrupted = votes[0] > 0;
+      if (writes_ && (interrupted || step_ == total_ || out_of_patience() || votes[1] > 0)) checkpoint();
     }
     if (folder_) write_report(folder_->report(), folder_->metrics(), settings_);
     if (interrupted && step_ < total_) {
       progress.say(text("stopped after step ", step_, folder_ ? "; resuming continues from its checkpoint" : ""));
-      return FitEnd::interrupted;
+      return ended(FitEnd::interrupted);
     }
     if (out_of_patience()) {
       progress.say(text("stopped early: ", loop_.monitor.metric, " has not improved in ", stale_, " validations"));
     }
-    if (folder_) session_.model().save(folder_->model());
+    if (writes_) session_.save(folder_ ? folder_->model() : "");
     progress.say(text("trained ", step_ - first, " steps in ", duration_text(clock.seconds()),
                       folder_ ? "; wrote " + folder_->model().string() : ""));
-    return step_ < total_ ? FitEnd::stopped_early : FitEnd::finished;
+    return ended(step_ < total_ ? FitEnd::stopped_early : FitEnd::finished);
   }
 
  private:
+  void agree_on_the_run() const {
+    if (replicas_.count() == 1) return;
+    Replicas::Texts facts = fixed_settings();
+    const Schedule& schedule = loop_.schedule;
+    facts["the size of a sample"] = train_.describe_sample();
+    facts["the number of validation samples"] = to_text(validation_ ? validation_->samples() : 0);
+    facts["the number of steps"] = to_text(total_);
+    facts["train.validate_every"] = to_text(loop_.validate_every);
+    facts["train.schedule"] =
+        to_text(std::vector<double>{static_cast<double>(schedule.type), static_cast<double>(schedule.warmup_steps),
+                                    static_cast<double>(schedule.step_size), schedule.gamma});
+    replicas_.agree(facts);
+  }
+
+  /// No replica leaves before replica 0 has written everything.
+  FitEnd ended(FitEnd end) const {
+    replicas_.sum("the end of training", {0});
+    return end;
+  }
+
+  /// Only replica 0 touches the folder, so the hosts need not share it.
   void open_folder() {
+    Safetensors checkpoint = replicas_.leads() ? take_folder() : Safetensors();
+    checkpoint.metadata = replicas_.broadcast(checkpoint.metadata);
+    if (checkpoint.metadata.empty()) {
+      if (folder_) folder_->start(options_.resume);
+      return;
+    }
+    within([&] { return "cannot resume from " + settings_.output.string(); }, [&] { restore(checkpoint); });
+    if (folder_) folder_->resume(checkpoint);
+  }
+
+  /// Returns the checkpoint to resume from, or an empty one.
+  Safetensors take_folder() {
     folder_.emplace(settings_.output);
     for (const std::filesystem::path& file : {folder_->model(), folder_->best_model()}) {
       std::error_code absent;
       require(!std::filesystem::equivalent(settings_.model, file, absent), "the model ", settings_.model.string(),
               " is in the output folder, where it would be replaced; set another output");
     }
-    const std::optional<Safetensors> checkpoint = options_.resume ? folder_->newest_checkpoint() : std::nullopt;
-    if (!checkpoint) return folder_->start(options_.resume);
-    within([&] { return "cannot resume from " + settings_.output.string(); }, [&] { restore(*checkpoint); });
-    folder_->resume(*checkpoint);
+    return options_.resume ? folder_->newest_checkpoint().value_or(Safetensors()) : Safetensors();
   }
 
   /// What resuming cannot change. With these, the step alone gives the position in the data.
@@ -126,7 +166,7 @@ class Loop {
       content.metadata["best " + loop_.monitor.metric] = to_text(Json(*best_));
       content.metadata["validations since the best"] = to_text(stale_);
     }
-    folder_->add_checkpoint(step_, std::move(content), loop_.checkpoints_kept);
+    if (folder_) folder_->add_checkpoint(step_, std::move(content), loop_.checkpoints_kept);
     since_checkpoint_ = {};
   }
 
@@ -184,7 +224,7 @@ class Loop {
     }
     record(members);
     const bool is_best = !loop_.monitor.metric.empty() && note_result(results.at(loop_.monitor.metric));
-    if (is_best && folder_) session_.model().save(folder_->best_model());
+    if (is_best && writes_) session_.save(folder_ ? folder_->best_model() : "");
     progress.say(is_best ? line + "  (best)" : line);
   }
 
@@ -207,12 +247,14 @@ class Loop {
   }
 
   TrainingSession& session_;
+  const Replicas& replicas_;
   const SessionFile& settings_;
   const LoopOptions& loop_;
   const FitOptions& options_;
   Batches train_;
   std::optional<Batches> validation_;
-  std::optional<RunFolder> folder_;
+  bool writes_ = !settings_.output.empty();
+  std::optional<RunFolder> folder_;  ///< replica 0's
   int64_t steps_per_epoch_ = 0;
   int64_t total_ = 0;
   int64_t shuffled_epoch_ = -1;

@@ -6,6 +6,16 @@ namespace {
 
 Value assign(Value state, Value value) { return emit("ai.tenon.Assign", {state, value}); }
 
+/// The update of a shard names the replicas that have the rest of the weight.
+Value whole_norm(const Rule& r, Value x) {
+  constexpr const char* grouping = "__collectiveReplicaGrouping";
+  Value squares = reduce("ReduceSumSquare", x);
+  if (r.has_attribute(grouping)) {
+    squares = emit("ai.graphcore.ReplicatedAllReduce", {squares}, {{grouping, r.attribute<Ints>(grouping)}});
+  }
+  return emit("Sqrt", {squares});
+}
+
 Values expand_lamb(Rule& r) {
   const Value weight = r.input(weight_input);
   const auto setting = [&](int input) { return cast(r.input(input), weight.dtype()); };
@@ -20,8 +30,8 @@ Values expand_lamb(Rule& r) {
   };
   const Value deviation = emit("Sqrt", {corrected_mean(1, gradient * gradient)}) + non_negative(r, "eps");
   const Value direction = corrected_mean(0, gradient) / deviation + non_negative(r, "weight_decay") * weight;
-  const Value weight_norm = reduce("ReduceL2", weight);
-  const Value direction_norm = reduce("ReduceL2", direction);
+  const Value weight_norm = whole_norm(r, weight);
+  const Value direction_norm = whole_norm(r, direction);
   const Value trust = where(emit("And", {weight_norm > 0, direction_norm > 0}), weight_norm / direction_norm, 1);
   return weight - setting(rate_input) * trust * direction;
 }
@@ -32,6 +42,7 @@ TENON_OPS(pack) {
   optimizer_signature(pack.op("ai.tenon", "Lamb", 1))
       .doc("Adam's step, scaled for each weight by the weight's norm over the step's.")
       .role("optimizer:lamb")
+      .role("sharded_optimizer:lamb")
       .attribute("lr", 1e-3)
       .attribute("betas", Floats{0.9, 0.999})
       .attribute("eps", 1e-6)

@@ -44,6 +44,7 @@ Op define_optimizer(const Pack& pack, const std::string& name, const char* doc, 
   settings(optimizer_signature(pack.op("ai.tenon", name.c_str(), 1)))
       .doc(doc)
       .role(role.c_str())
+      .role(("sharded_" + role).c_str())
       .attribute("lr", default_rate)
       .expansion([update, slots](Rule& r) {
         non_negative(r, "weight_decay");

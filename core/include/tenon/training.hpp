@@ -1,11 +1,15 @@
 // Training a model, a step at a time.
 #pragma once
 
+#include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "tenon/replicas.hpp"
 #include "tenon/session.hpp"
 
 namespace tenon {
@@ -20,6 +24,9 @@ struct TrainingOptions {
   Setting metrics;
   Setting clip_grad_norm;
   Setting recompute;
+  Setting shard_optimizer;
+  Setting pipeline;
+  int replicas = 1;  ///< more: the processes that mpirun or srun started, which must be as many
 };
 
 /// Why an initializer trains, or does not.
@@ -38,8 +45,20 @@ struct Mean {
   double weight = 0;
 };
 
+/// A batch of which a session takes only the samples that its replica needs.
+struct Batch {
+  using Take = std::function<Tensors(int64_t first, int64_t count)>;
+  Batch(int64_t sample_count, Take taker) : samples(sample_count), take(std::move(taker)) {}
+
+  int64_t samples;
+  Take take;  ///< its arrays need last only until the next call
+};
+
 /// One thread uses it at a time. A batch holds an array for each of inputs(), with exactly the model's element type;
 /// other arrays are ignored. A call that fails, as on a loss that is not finite, leaves the weights as they were.
+///
+/// With replicas, each makes the same calls with the same whole batches, whose samples lie along axis 0, and gets the
+/// same results. docs/distributed.md has more.
 class TrainingSession {
  public:
   TrainingSession(const Model& model, const SessionOptions& options, const TrainingOptions& training);
@@ -51,11 +70,16 @@ class TrainingSession {
   const std::vector<ValueInfo>& inputs() const;
   /// Every float initializer.
   const std::vector<WeightInfo>& initializers() const;
+  const Replicas& replicas() const;
+  /// The numbers of samples that the model runs on when the replicas share a batch of this many.
+  std::set<int64_t> part_sizes(int64_t samples) const;
 
   /// Adds a batch's gradients to the coming step, and returns its loss.
   double accumulate(const Tensors& batch);
+  double accumulate(const Batch& batch);
   /// Updates the weights by the mean gradient of this batch and those accumulated, and returns their mean loss.
   double step(const Tensors& batch);
+  double step(const Batch& batch);
   int64_t steps_done() const;
 
   /// The optimizer's rate, and the factor by which a schedule multiplies it.
@@ -65,6 +89,7 @@ class TrainingSession {
 
   /// "loss" and each metric, from the model's inference form.
   std::map<std::string, Mean> evaluate(const Tensors& batch);
+  std::map<std::string, Mean> evaluate(const Batch& batch);
   /// Each weight's gradient, with no update.
   Tensors gradients(const Tensors& batch);
   /// Inference with the current weights, on exactly the model's inputs.
@@ -77,12 +102,15 @@ class TrainingSession {
   void set_weights(const Tensors& weights);
 
   /// All that a later step depends on, between steps: weights, running statistics, the optimizer's state and the
-  /// counters. The tensors are the session's own, and the next step changes them.
+  /// counters. The tensors are the session's own, and the next step changes them. Of several replicas, only replica 0
+  /// gets them and only its are read; they do not depend on the number of replicas.
   Tensors state() const;
   void set_state(const Tensors& state);
 
   /// The input model in its inference form, with the current weights.
   Model model() const;
+  /// Saves that model, which only replica 0 puts together and writes.
+  void save(const std::filesystem::path& file) const;
 
  private:
   class State;

@@ -1,0 +1,160 @@
+#include "core/train/shared_step.hpp"
+
+#include <deque>
+#include <utility>
+
+#include "core/session/feeds.hpp"
+
+namespace tenon {
+namespace {
+
+using Part = SharedStep::Part;
+
+/// The first pieces take what is left over, so replica 0, whose running statistics are saved, always has samples.
+Part piece_of(Part whole, int64_t index, int64_t pieces) {
+  const auto start = [&](int64_t i) { return whole.count / pieces * i + std::min(i, whole.count % pieces); };
+  return {whole.first + start(index), start(index + 1) - start(index)};
+}
+
+/// A lane without samples has one empty part.
+std::vector<Part> parts_of_lane(int64_t samples, int lane, const Layout& layout, const Stage* stage) {
+  const Part share = piece_of({0, samples}, lane, layout.lanes());
+  const int64_t pieces = stage == nullptr ? 1 : std::clamp<int64_t>(share.count, 1, stage->micro_batches);
+  std::vector<Part> parts;
+  for (int64_t i = 0; i < pieces; ++i) parts.push_back(piece_of(share, i, pieces));
+  return parts;
+}
+
+/// Many models cannot run on no samples, so an empty part runs on the batch's first, with a share of 0.
+Part to_run(Part part) { return part.count > 0 ? part : Part{0, 1}; }
+
+double take_number(Tensors& results, const std::string& name) { return scalar_of(results.extract(name).mapped()); }
+
+}  // namespace
+
+std::set<int64_t> part_sizes(int64_t samples, const Layout& layout, const Stage* stage) {
+  std::set<int64_t> sizes;
+  for (const int lane : {0, layout.lanes() - 1}) {
+    for (const Part part : parts_of_lane(samples, lane, layout, stage)) sizes.insert(to_run(part).count);
+  }
+  return sizes;
+}
+
+Batch split_along_first_axis(const Tensors& arrays, const std::vector<ValueInfo>& inputs) {
+  Tensors needed;
+  std::optional<int64_t> samples;
+  for (const ValueInfo& input : inputs) {
+    const Tensor& array = needed[input.name] = feed_for(arrays, input.name);
+    require(array.has_shape(), "replicas cannot share '", input.name, "', which is ", array);
+    if (array.rank() == 0) continue;
+    if (!samples) samples = array.shape()[0];
+    require(array.shape()[0] == *samples && *samples > 0,
+            "replicas share a batch along axis 0, so each array needs the ", "same positive size there; '", input.name,
+            "' is ", array, ", and the first has ", *samples);
+  }
+  const auto take = [needed](int64_t first, int64_t count) {
+    Tensors part = needed;
+    for (auto& [name, array] : part) {
+      if (array.rank() == 0) continue;
+      Shape shape = array.shape();
+      const size_t sample_bytes = array.bytes() / std::exchange(shape[0], count);
+      array = array.view(array.dtype(), shape, first * sample_bytes);
+    }
+    return part;
+  };
+  return {samples.value_or(1), take};
+}
+
+SharedStep::SharedStep(const StepSource& source, TrainingVariables& variables, const Batch& batch, RunPass run)
+    : source_(source),
+      variables_(variables),
+      batch_(batch),
+      run_(std::move(run)),
+      parts_(parts_of_lane(batch.samples, source.layout.lane(), source.layout, source.stage)) {}
+
+Tensors SharedStep::run_part(Pass pass, size_t index, Tensors received) {
+  // A loss op weighs its own samples. A loss that the model reduces itself is taken for a mean over them.
+  const auto count = static_cast<double>(parts_[index].count);
+  const bool weighs_samples = source_.recipe.loss.op != nullptr;
+  *variables_.share.data<double>() =
+      weighs_samples ? std::min(count, 1.0) : count / static_cast<double>(batch_.samples);
+  const Part part = to_run(parts_[index]);
+  received.merge(batch_.take(part.first, part.count));
+  return run_(pass, received, part.first);
+}
+
+Tensors SharedStep::receive_from_stage(int offset) const {
+  const Layout& layout = source_.layout;
+  const int stage = layout.stage() + offset;
+  if (stage < 0 || stage >= layout.stages) return {};
+  return layout.replicas.receive(stage * layout.lanes() + layout.lane());
+}
+
+void SharedStep::post_to_stage(int offset, const Tensors& tensors) const {
+  const Layout& layout = source_.layout;
+  const int stage = layout.stage() + offset;
+  if (stage >= 0 && stage < layout.stages) layout.replicas.post(stage * layout.lanes() + layout.lane(), tensors);
+}
+
+/// One forward pass and one backward pass in turn, once the pipeline is full. A stage keeps only what it received for
+/// the micro-batches in flight, at most one for each stage from itself on, and computes their other values again.
+Mean SharedStep::run_micro_batches() {
+  set_to_zero(variables_.partial);
+  const auto later_stages = static_cast<size_t>(source_.layout.stages - 1 - source_.layout.stage());
+  std::deque<Tensors> in_flight;
+  Mean loss;
+  for (size_t turn = 0; turn < parts_.size() + later_stages; ++turn) {
+    if (turn < parts_.size()) {
+      in_flight.push_back(receive_from_stage(-1));
+      if (later_stages > 0) post_to_stage(+1, run_part(Pass::stage_forward, turn, in_flight.back()));
+    }
+    if (turn < later_stages) continue;
+    Tensors received = receive_from_stage(+1);
+    received.merge(in_flight.front());
+    in_flight.pop_front();
+    Tensors results = run_part(Pass::stage_backward, turn - later_stages, std::move(received));
+    if (later_stages == 0) {
+      // The fractions of an undivided loss add up to a weight of 1.
+      const double fraction = static_cast<double>(parts_[turn].count) / static_cast<double>(batch_.samples);
+      loss += {take_number(results, loss_sum_name),
+               results.contains(loss_weight_name) ? take_number(results, loss_weight_name) : fraction};
+    }
+    post_to_stage(-1, results);
+  }
+  return loss;
+}
+
+double SharedStep::train(Pass pass) {
+  if (source_.stage == nullptr) return scalar_of(run_part(pass, 0).at("loss"));
+  const Mean own = run_micro_batches();
+  const std::vector<double> total = source_.layout.replicas.sum("the sum of the loss", {own.sum, own.weight});
+  *variables_.loss.data<double>() = total[0] / total[1];
+  *variables_.loss_weight.data<double>() = total[1];
+  return scalar_of(run_part(pass, 0).at("loss"));
+}
+
+Tensors SharedStep::gradients() {
+  require(source_.stage == nullptr, "a pipeline does not give its gradients; set train.pipeline to false");
+  return source_.layout.collect_everywhere(run_part(Pass::gradients, 0));
+}
+
+std::map<std::string, Mean> SharedStep::evaluate() {
+  const Recipe& recipe = source_.recipe;
+  std::vector<double> numbers(2 * (1 + recipe.metrics.size()));
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    Tensors results = run_part(Pass::evaluate, i, receive_from_stage(-1));
+    post_to_stage(+1, results);
+    if (source_.stage != nullptr && !source_.stage->is_last) continue;
+    for (size_t k = 0; k < numbers.size(); ++k) {
+      numbers[k] += scalar_of(variables_.share) * take_number(results, to_text(k));
+    }
+  }
+  numbers = source_.layout.replicas.sum("the sum of the validation results", numbers);
+  std::map<std::string, Mean> means;
+  for (size_t i = 0; i < numbers.size() / 2; ++i) {
+    means[i == 0 ? "loss" : recipe.metrics[i - 1].name] = {numbers[2 * i], numbers[2 * i + 1]};
+  }
+  return means;
+}
+
+}  // namespace tenon

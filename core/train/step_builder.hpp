@@ -1,0 +1,59 @@
+// Builds the graph of one pass. step.cpp has the forward and backward parts, update.cpp what becomes of the gradients,
+// and stage_step.cpp the passes of a pipeline's stage.
+#pragma once
+
+#include "core/train/step.hpp"
+
+namespace tenon {
+
+class StepBuilder : Compilation {
+ public:
+  StepBuilder(Pass pass, const StepSource& step, const Tensors& batch, TrainingVariables& variables);
+
+  /// False if ops update initializers that were taken for constants; those are variables for the next attempt.
+  bool lower_model();
+  StepProgram build();
+
+ private:
+  /// An input of the graph that the session feeds.
+  ir::Value* hold(const std::string& name, Tensor& tensor);
+  ir::Value* operand(const std::string& name);
+  /// The sum and the weight.
+  Values measure(const Measure& measure);
+  void evaluate();
+  /// The sum, and unless the loss is undivided the weight, each times this replica's share.
+  Values loss_parts();
+  ir::Value* ones_like(const ir::Value* loss);
+  /// One for each of weights_, and then for each of `others`. Null is zero, as for a weight that an op updates.
+  Values gradients_of(const Values& ys, const Values& y_gradients, const Values& others = {});
+  void train();
+  void add_gradients(Values gradients);
+
+  /// Adds to the tensor that `sums` keeps for weight i; with `keeps`, that tensor takes the result.
+  ir::Value* add_to(Tensors& sums, size_t i, ir::Value* gradient, bool keeps);
+  /// Accumulates them, updates the weights, or both, as the pass says.
+  void apply(Values gradients);
+  ir::Value* clipped(ir::Value* scale, const Values& gradients);
+  void update(const Values& gradients);
+  ir::Value* updated(ir::Value* weight, Values operands, std::vector<ir::Attribute> attributes);
+  ir::Value* optimizer_state(const std::string& name, const Tensor& type, double fill);
+
+  void bind_received();
+  void add_sent();
+  void differentiate_stage();
+  void finish_stage();
+
+  bool has_replicas() const { return step_.layout.replicas.count() > 1; }
+  bool is_stage_update() const { return step_.stage != nullptr && applies_gradients(pass_); }
+
+  Pass pass_;
+  const StepSource& step_;
+  const Tensors& batch_;
+  TrainingVariables& variables_;
+  std::unordered_map<const ir::Value*, Tensor*> held_;
+  Values weights_;  ///< the variables that train, by name
+  std::map<std::string, ir::Value*> targets_;
+  const ir::Node* loss_check_ = nullptr;  ///< ends the forward pass
+};
+
+}  // namespace tenon

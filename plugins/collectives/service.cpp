@@ -1,0 +1,111 @@
+// The communicator that the pack offers to the host, and the launch of replicas on this machine.
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <thread>
+
+#include "plugins/collectives/world.hpp"
+#include "tenon/communicator.h"
+#include "tenon/pack.hpp"
+
+namespace tenon {
+namespace {
+
+/// The shell's conventions for an exit status.
+constexpr int signal_status = 128;
+constexpr int not_found_status = 127;
+/// More is a slip of the finger, which would exhaust the machine's processes.
+constexpr int most_replicas_per_core = 16;
+
+std::atomic<pid_t> mpirun = 0;
+std::atomic<int> caught_signal = 0;
+
+/// mpirun hands SIGUSR1 on to the replicas, and kills them on SIGTERM, which a second Ctrl-C asks for.
+void forward_signal(int number) {
+  const bool insists = caught_signal.exchange(number) == SIGINT && number == SIGINT;
+  ::kill(mpirun, insists ? SIGTERM : SIGUSR1);
+}
+
+void check_launch(int replicas) {
+  require(std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr, "replicas is ", replicas, ", but mpirun started 1");
+  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
+  require(tasks == nullptr || std::string_view(tasks) == "1",
+          "srun started its tasks without MPI, so they cannot join each other; use srun --mpi=pmix");
+  const int64_t cores = std::max(1U, std::thread::hardware_concurrency());
+  require(replicas <= cores * most_replicas_per_core, "replicas is ", replicas, ", which is too many for this host's ",
+          cores, " cores; use mpirun to run on more hosts");
+}
+
+int run_mpirun(int replicas, const char* const* command) {
+  const std::string count = to_text(replicas);
+  // Left to itself, mpirun refuses root, binds each replica to one core, needs ssh, and probes for networks.
+  std::vector<const char*> words = {"mpirun", "-n", count.c_str(), "--host", "localhost", "--oversubscribe"};
+  words.insert(words.end(), {"--allow-run-as-root", "--bind-to", "none", "--stdin", "none", "--quiet"});
+  words.insert(words.end(), {"--mca", "plm", "isolated", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"});
+  for (; *command != nullptr; ++command) words.push_back(*command);
+  words.push_back(nullptr);
+
+  mpirun = ::fork();
+  require(mpirun >= 0, "cannot start mpirun: ", std::string(std::strerror(errno)));
+  if (mpirun == 0) {
+    ::setpgid(0, 0);                     // Ctrl-C reaches only the parent
+    ::prctl(PR_SET_PDEATHSIG, SIGTERM);  // and the parent's death leaves no replica behind
+    ::execvp(words[0], const_cast<char* const*>(words.data()));
+    ::_exit(not_found_status);
+  }
+  for (const int number : {SIGINT, SIGTERM, SIGUSR1}) std::signal(number, forward_signal);
+  int ending = 0;
+  while (::waitpid(mpirun, &ending, 0) < 0 && errno == EINTR) continue;
+  for (const int number : {SIGINT, SIGTERM, SIGUSR1}) std::signal(number, SIG_DFL);
+
+  if (caught_signal != 0) return signal_status + caught_signal;
+  const int status = WIFEXITED(ending) ? WEXITSTATUS(ending) : signal_status + WTERMSIG(ending);
+  require(status != not_found_status, "replicas need Open MPI's mpirun, which is not on the PATH");
+  require(status <= signal_status, "a replica was ended by signal ", status - signal_status,
+          ", so all have stopped; --resume continues from the last checkpoint");
+  return status;
+}
+
+void launch(int32_t replicas, const char* const* command, int32_t* status) {
+  check_launch(replicas);
+  *status = run_mpirun(replicas, command);
+}
+
+void join_replicas(int32_t* rank, int32_t* replicas, int32_t* neighbours) {
+  *rank = place().rank;
+  *replicas = place().replicas;
+  *neighbours = place().neighbours;
+}
+
+void sum(const char* purpose, double* numbers, int64_t count) {
+  all_reduce({purpose, Group::all(), DType::float64, count}, Reduction::sum, numbers);
+}
+
+void send(int32_t to, const void* data, size_t bytes) { send_to(to, Channel::host, data, bytes); }
+void post(int32_t to, const void* data, size_t bytes) { post_to(to, Channel::host, data, bytes); }
+void receive(int32_t from, void* data, size_t bytes) { receive_from(from, Channel::host, data, bytes); }
+
+/// Calls Function, and returns the message of what it throws.
+template <auto Function, class... Arguments>
+const char* offer(Arguments... arguments) noexcept {
+  thread_local std::string message;
+  try {
+    Function(arguments...);
+    return nullptr;
+  } catch (const std::exception& error) {
+    message = error.what();
+    return message.c_str();
+  }
+}
+
+const TenonCommunicator communicator = {sizeof communicator, offer<join_replicas>, offer<launch>, offer<sum>,
+                                        offer<send>,         offer<post>,          offer<receive>};
+
+}  // namespace
+
+TENON_OPS(pack) { pack.service(TENON_COMMUNICATOR, &communicator); }
+
+}  // namespace tenon

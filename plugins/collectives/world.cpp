@@ -1,0 +1,376 @@
+#include "plugins/collectives/world.hpp"
+
+#include <mpi.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <climits>
+#include <condition_variable>
+#include <cstdlib>
+#include <cstring>
+#include <list>
+#include <map>
+#include <thread>
+
+#include "plugins/collectives/watchdog.hpp"
+
+namespace tenon {
+namespace {
+
+/// MPI counts in ints, so longer runs go in pieces of this many elements.
+constexpr int64_t longest_piece = int64_t{1} << 30;
+/// MPI moves a posted message only during a call, so an idle background thread makes one this often.
+constexpr std::chrono::microseconds progress_interval(100);
+
+void check(int status) {
+  if (status == MPI_SUCCESS) return;
+  char message[MPI_MAX_ERROR_STRING] = {};
+  int length = 0;
+  MPI_Error_string(status, message, &length);
+  fail("MPI failed: ", std::string(message));
+}
+
+bool has_other_replicas() {
+  if (const char* size = std::getenv("OMPI_COMM_WORLD_SIZE")) return std::string_view(size) != "1";
+  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
+  const bool has_launcher = std::getenv("PMIX_RANK") != nullptr || std::getenv("PMI_RANK") != nullptr;
+  return has_launcher && (tasks == nullptr || std::string_view(tasks) != "1");
+}
+
+MPI_Datatype arithmetic_type(DType dtype) {
+  switch (dtype) {
+    case DType::float32: return MPI_FLOAT;
+    case DType::float64: return MPI_DOUBLE;
+    case DType::int32: return MPI_INT32_T;
+    case DType::uint32: return MPI_UINT32_T;
+    case DType::int64: return MPI_INT64_T;
+    case DType::boolean: return MPI_UINT8_T;
+    default: fail("elements of ", dtype, " cannot be reduced");
+  }
+}
+
+MPI_Datatype moved_type(DType dtype) {
+  const int64_t size = size_of(dtype);
+  return size == 8 ? MPI_UINT64_T : size == 4 ? MPI_UINT32_T : size == 2 ? MPI_UINT16_T : MPI_UINT8_T;
+}
+
+MPI_Op operation(Reduction reduction) {
+  const MPI_Op operations[] = {MPI_SUM, MPI_PROD, MPI_MIN, MPI_MAX};
+  return operations[static_cast<int>(reduction)];
+}
+
+int whole_count(const Transfer& transfer) {
+  require(transfer.count <= INT_MAX / transfer.group.size, transfer.group.size, " parts of ", transfer.count,
+          " elements are more than MPI's limit of ", INT_MAX, " in all");
+  return static_cast<int>(transfer.count);
+}
+
+/// Calls f(offset, count) at least once.
+template <class F>
+void for_each_piece(int64_t count, F f) {
+  for (int64_t first = 0; first == 0 || first < count; first += longest_piece) {
+    f(first, static_cast<int>(std::min(longest_piece, count - first)));
+  }
+}
+
+/// Made once, and never destroyed: its threads outlive main().
+class World {
+ public:
+  static World& get() {
+    static auto* const world = new World;
+    return *world;
+  }
+
+  /// Calls f with MPI to itself, after the background's transfers.
+  template <class F>
+  void call(const char* purpose, F f) {
+    if (std::this_thread::get_id() != background_) finish_background();
+    const std::lock_guard lock(mpi_mutex_);
+    const Watchdog::Wait wait(watchdog_, place.rank, purpose);
+    f();
+  }
+
+  /// Calls f with the group's communicator, once its members agree. `variant` is a reduction or a root.
+  template <class F>
+  void collective(const Transfer& transfer, int variant, F f) {
+    call(transfer.purpose, [&] {
+      MPI_Comm members = communicator(transfer.group);
+      agree(transfer, variant, members);
+      f(members);
+    });
+  }
+
+  void post(int rank, int tag, const std::byte* data, int bytes) {
+    Posted& message = posted_.emplace_back(Posted{{data, data + bytes}});
+    check(MPI_Isend(message.data.data(), bytes, MPI_BYTE, rank, tag, all, &message.request));
+    if (forget_delivered()) return;
+    const std::lock_guard lock(queue_mutex_);
+    has_posted_ = true;
+    changed_.notify_all();
+  }
+
+  void enqueue(std::function<void()> transfers) {
+    const std::lock_guard lock(queue_mutex_);
+    queue_.push_back(std::move(transfers));
+    changed_.notify_all();
+  }
+
+  void finish_background() {
+    std::unique_lock lock(queue_mutex_);
+    changed_.wait(lock, [&] { return queue_.empty(); });
+    require(failure_.empty(), failure_);
+  }
+
+  Place place;
+  MPI_Comm all = MPI_COMM_NULL;
+
+ private:
+  struct Posted {
+    std::vector<std::byte> data;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+
+  World() {
+    const Watchdog::Wait wait(watchdog_, -1, "the start of MPI");
+    int started = 0;
+    MPI_Initialized(&started);
+    int level = 0;
+    // A waiting replica gives its core to whatever shares it: the background thread, or another replica.
+    ::setenv("OMPI_MCA_mpi_yield_when_idle", "1", 0);
+    check(started != 0 ? MPI_Query_thread(&level) : MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level));
+    require(level >= MPI_THREAD_SERIALIZED, "MPI was started without support for threads");
+    check(MPI_Comm_dup(MPI_COMM_WORLD, &all));
+    check(MPI_Comm_set_errhandler(all, MPI_ERRORS_RETURN));
+    check(MPI_Comm_rank(all, &place.rank));
+    check(MPI_Comm_size(all, &place.replicas));
+    place.neighbours = count_neighbours();
+
+    std::thread background([this] { work(); });
+    background_ = background.get_id();
+    background.detach();
+    // A program that started MPI also ends it.
+    if (started == 0) ::on_exit([](int status, void* world) { static_cast<World*>(world)->leave(status); }, this);
+  }
+
+  int count_neighbours() const {
+    MPI_Comm host = MPI_COMM_NULL;
+    int size = 0;
+    check(MPI_Comm_split_type(all, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host));
+    check(MPI_Comm_size(host, &size));
+    cpu_set_t mine;
+    if (::sched_getaffinity(0, sizeof mine, &mine) != 0) std::memset(&mine, 0xFF, sizeof mine);
+    std::vector<cpu_set_t> cores(size);
+    check(MPI_Allgather(&mine, sizeof mine, MPI_BYTE, cores.data(), sizeof mine, MPI_BYTE, host));
+    check(MPI_Comm_free(&host));
+    int count = 0;
+    for (cpu_set_t& other : cores) {
+      CPU_AND(&other, &other, &mine);
+      if (CPU_COUNT(&other) > 0) ++count;
+    }
+    return count;
+  }
+
+  MPI_Comm communicator(Group group) {
+    if (group.size == place.replicas) return all;
+    const auto [entry, is_new] = groups_.try_emplace({group.stride, group.size}, MPI_COMM_NULL);
+    if (!is_new) return entry->second;
+    const int first = place.rank - group.index() * group.stride;
+    int range[1][3] = {{first, first + (group.size - 1) * group.stride, group.stride}};
+    MPI_Group everyone = MPI_GROUP_NULL;
+    MPI_Group members = MPI_GROUP_NULL;
+    check(MPI_Comm_group(all, &everyone));
+    check(MPI_Group_range_incl(everyone, 1, range, &members));
+    // MPI makes the communicator with messages on `all`, whose tag must not be a channel's.
+    constexpr int setup_tag = 100;
+    check(MPI_Comm_create_group(all, members, setup_tag, &entry->second));
+    check(MPI_Comm_set_errhandler(entry->second, MPI_ERRORS_RETURN));
+    MPI_Group_free(&members);
+    MPI_Group_free(&everyone);
+    return entry->second;
+  }
+
+  /// Unmatched calls would hang, or mix unrelated data. The largest hash and the largest negated one show them.
+  void agree(const Transfer& transfer, int variant, MPI_Comm members) const {
+    const auto hash_of = std::hash<std::string_view>();
+    const int64_t fields[] = {static_cast<int64_t>(hash_of(transfer.purpose)), static_cast<int64_t>(transfer.dtype),
+                              transfer.count, variant};
+    const auto hash = static_cast<int64_t>(hash_of({reinterpret_cast<const char*>(fields), sizeof fields}));
+    int64_t extremes[] = {hash, ~hash};
+    check(MPI_Allreduce(MPI_IN_PLACE, extremes, 2, MPI_INT64_T, MPI_MAX, members));
+    if (extremes[0] == ~extremes[1]) return;
+
+    struct Account {
+      int64_t hash;
+      char words[160];
+    };
+    Account mine{hash};
+    const std::string elements = transfer.count > 0 ? text(" of ", transfer.dtype, "[", transfer.count, "]") : "";
+    text("replica ", place.rank, " is at ", transfer.purpose, elements).copy(mine.words, sizeof mine.words - 1);
+    std::vector<Account> accounts(transfer.group.size);
+    check(MPI_Allgather(&mine, sizeof mine, MPI_BYTE, accounts.data(), sizeof mine, MPI_BYTE, members));
+    size_t other = 1;
+    while (accounts[other].hash == accounts[0].hash) ++other;
+    fail("the replicas are out of step, or differ in an operator or a root: ", std::string(accounts[0].words), ", but ",
+         std::string(accounts[other].words));
+  }
+
+  /// Whether every posted message has gone.
+  bool forget_delivered() {
+    posted_.remove_if([](Posted& message) {
+      int delivered = 0;
+      check(MPI_Test(&message.request, &delivered, MPI_STATUS_IGNORE));
+      return delivered != 0;
+    });
+    return posted_.empty();
+  }
+
+  void push_posted() {
+    std::this_thread::sleep_for(progress_interval);
+    const std::unique_lock mpi_lock(mpi_mutex_, std::try_to_lock);
+    if (!mpi_lock || !forget_delivered()) return;
+    const std::lock_guard lock(queue_mutex_);
+    has_posted_ = false;
+  }
+
+  [[noreturn]] void work() {
+    std::unique_lock lock(queue_mutex_);
+    while (true) {
+      changed_.wait(lock, [&] { return !queue_.empty() || (has_posted_ && failure_.empty()); });
+      const std::function<void()>* next = queue_.empty() ? nullptr : &queue_.front();
+      std::string failure = failure_;
+      lock.unlock();
+      try {
+        if (failure.empty()) next != nullptr ? (*next)() : push_posted();
+      } catch (const std::exception& error) {
+        failure = error.what();
+      }
+      lock.lock();
+      failure_ = failure;
+      if (next != nullptr) queue_.pop_front();
+      changed_.notify_all();
+    }
+  }
+
+  /// The wait at the end has no limit: another replica may have long work of its own left.
+  void leave(int status) noexcept {
+    if (::getpid() != process_) return;
+    try {
+      if (status == 0) {
+        finish_background();
+        const std::lock_guard lock(mpi_mutex_);
+        agree({"its end", {1, place.replicas}, DType::undefined, 0}, 0, all);
+        posted_.clear();
+        MPI_Finalize();
+        return;
+      }
+    } catch (const std::exception& error) {
+      std::fprintf(stderr, "tenon: error: %s\n", error.what());
+      status = 1;
+    }
+    std::fflush(nullptr);
+    MPI_Abort(MPI_COMM_WORLD, status);
+  }
+
+  Watchdog& watchdog_ = *new Watchdog;
+  pid_t process_ = ::getpid();  ///< a forked child is no replica
+  std::thread::id background_;
+
+  std::mutex mpi_mutex_;  ///< also guards the next two
+  std::map<std::pair<int, int>, MPI_Comm> groups_;
+  std::list<Posted> posted_;
+
+  std::mutex queue_mutex_;  ///< guards the rest
+  std::condition_variable changed_;
+  std::list<std::function<void()>> queue_;  ///< the first stays until it has run
+  bool has_posted_ = false;
+  std::string failure_;
+};
+
+/// Calls f(world, offset, count) on each piece of a message.
+template <class F>
+void exchange(int rank, const char* purpose, size_t bytes, F f) {
+  require(rank >= 0 && rank < place().replicas && rank != place().rank, "replica ", place().rank, " of ",
+          place().replicas, " has no peer with the rank ", rank);
+  World& world = World::get();
+  world.call(purpose, [&] {
+    for_each_piece(static_cast<int64_t>(bytes), [&](int64_t first, int count) { f(world, first, count); });
+  });
+}
+
+}  // namespace
+
+const Place& place() {
+  static const Place found = has_other_replicas() ? World::get().place : Place();
+  return found;
+}
+
+void all_reduce(const Transfer& transfer, Reduction reduction, void* data) {
+  if (transfer.group.size == 1) return;
+  World::get().collective(transfer, static_cast<int>(reduction), [&](MPI_Comm members) {
+    for_each_piece(transfer.count, [&](int64_t first, int count) {
+      std::byte* piece = static_cast<std::byte*>(data) + first * size_of(transfer.dtype);
+      check(MPI_Allreduce(MPI_IN_PLACE, piece, count, arithmetic_type(transfer.dtype), operation(reduction), members));
+    });
+  });
+}
+
+void reduce_scatter(const Transfer& transfer, Reduction reduction, void* data) {
+  if (transfer.group.size == 1) return;
+  World::get().collective(transfer, static_cast<int>(reduction), [&](MPI_Comm members) {
+    // Open MPI's Reduce_scatter_block sends everything through one rank, and this form does not.
+    const std::vector<int> counts(transfer.group.size, whole_count(transfer));
+    check(MPI_Reduce_scatter(MPI_IN_PLACE, data, counts.data(), arithmetic_type(transfer.dtype), operation(reduction),
+                             members));
+  });
+}
+
+void all_gather(const Transfer& transfer, void* data) {
+  if (transfer.group.size == 1) return;
+  World::get().collective(transfer, 0, [&](MPI_Comm members) {
+    check(MPI_Allgather(MPI_IN_PLACE, 0, MPI_BYTE, data, whole_count(transfer), moved_type(transfer.dtype), members));
+  });
+}
+
+void broadcast_from(const Transfer& transfer, int root, void* data) {
+  if (transfer.group.size == 1) return;
+  World::get().collective(transfer, root, [&](MPI_Comm members) {
+    for_each_piece(transfer.count * size_of(transfer.dtype), [&](int64_t first, int count) {
+      check(MPI_Bcast(static_cast<std::byte*>(data) + first, count, MPI_BYTE, root, members));
+    });
+  });
+}
+
+void send_to(int rank, Channel channel, const void* data, size_t bytes) {
+  exchange(rank, "sending a message", bytes, [&](World& world, int64_t first, int count) {
+    const std::byte* piece = static_cast<const std::byte*>(data) + first;
+    check(MPI_Send(piece, count, MPI_BYTE, rank, static_cast<int>(channel), world.all));
+  });
+}
+
+void post_to(int rank, Channel channel, const void* data, size_t bytes) {
+  exchange(rank, "sending a message", bytes, [&](World& world, int64_t first, int count) {
+    world.post(rank, static_cast<int>(channel), static_cast<const std::byte*>(data) + first, count);
+  });
+}
+
+void receive_from(int rank, Channel channel, void* data, size_t bytes) {
+  exchange(rank, "receiving a message", bytes, [&](World& world, int64_t first, int count) {
+    const int tag = static_cast<int>(channel);
+    MPI_Status found;
+    int sent = 0;
+    check(MPI_Probe(rank, tag, world.all, &found));
+    check(MPI_Get_count(&found, MPI_BYTE, &sent));
+    require(sent == count, "replica ", rank, " sent ", sent, " bytes, but ", count, " are expected");
+    check(MPI_Recv(static_cast<std::byte*>(data) + first, count, MPI_BYTE, rank, tag, world.all, MPI_STATUS_IGNORE));
+  });
+}
+
+void in_background(std::function<void()> transfers) {
+  place().replicas == 1 ? transfers() : World::get().enqueue(std::move(transfers));
+}
+
+void finish_background() {
+  if (place().replicas > 1) World::get().finish_background();
+}
+
+}  // namespace tenon
