@@ -309,6 +309,8 @@ void Emitter::record_state(const OpEntry& op, const Values& inputs, const Values
       graph_->set_update(state, results[output]);
     } else if (state->is_constant() && !state->name.empty()) {
       context_.unexpected_state.insert(state->name);
+    } else {
+      require(!op.has(TENON_OP_SIDE_EFFECT), "its input ", op.inputs[i].name, " must be an initializer");
     }
   }
 }

@@ -31,6 +31,16 @@ const ir::Attribute* find_attribute(const ir::Node& node, std::string_view name)
   return schema != nullptr && schema->has_default ? &schema->value : nullptr;
 }
 
+/// An annotation that every node has: the model's name for its first input, which is "" if a rule made that.
+int32_t input_name(const ir::Node& node, TenonAttribute& out) {
+  if (node.input_count == 0 || node.inputs[0] == nullptr) return 0;
+  out.type = TENON_ATTRIBUTE_STRING;
+  out.name = "__input_name";
+  out.count = 1;
+  out.data = node.inputs[0]->name.c_str();
+  return 1;
+}
+
 int32_t consumers(const TenonValue* handle, const TenonNode** nodes, int32_t capacity) {
   if (handle == nullptr) return 0;
   const ir::Value& value = unwrap(handle);
@@ -53,6 +63,7 @@ TenonValue* operand(const std::vector<ir::Value*>& operands, int32_t index) {
 void serve_graph(TenonHost& table) {
   table.node_info = node_info;
   table.attribute = [](const TenonNode* node, const char* name, TenonAttribute* out) -> int32_t {
+    if (std::string_view(name) == "__input_name") return input_name(unwrap(node), *out);
     const ir::Attribute* found = find_attribute(unwrap(node), name);
     if (found != nullptr) found->to_abi(*out);
     return found != nullptr ? 1 : 0;
