@@ -17,3 +17,7 @@ target_include_directories(tenon_core PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_S
                            $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}> $<INSTALL_INTERFACE:include>)
 target_link_libraries(tenon_core PUBLIC Tenon::sdk
                       PRIVATE Boost::headers OpenMP::OpenMP_CXX onnx spdlog::spdlog yaml-cpp ${CMAKE_DL_LIBS})
+
+# The builder does no arithmetic, so a quick build is worth more than the optimizer.
+file(GLOB builder_sources builder/*.cpp)
+set_source_files_properties(${builder_sources} PROPERTIES COMPILE_OPTIONS -O0)

@@ -18,3 +18,6 @@ foreach(source ${packs})
   set_target_properties(test_pack_${name} PROPERTIES OUTPUT_NAME ${name}
                         LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/packs/${name})
 endforeach()
+
+# core/builder/test_examples.py runs it.
+add_subdirectory(${PROJECT_SOURCE_DIR}/examples/builder examples/builder)

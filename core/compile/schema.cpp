@@ -63,18 +63,25 @@ void check_input(const Parameter& parameter, const ir::Value& value, Bindings& b
 
 }  // namespace
 
-std::vector<Tensor> check_against_schema(const ir::Node& node) {
+void check_signature(const ir::Node& node) {
   const OpEntry& op = *node.op;
   check_attributes(node);
   require(node.input_count <= op.inputs.size() || is_variadic(op.inputs), "it has ", node.input_count,
           " inputs, but takes at most ", op.inputs.size());
   require(node.outputs.size() <= op.outputs.size() || is_variadic(op.outputs), "it has ", node.outputs.size(),
           " outputs, but makes at most ", op.outputs.size());
-  Bindings bindings;
   for (size_t i = 0; i < std::max(node.input_count, op.inputs.size()); ++i) {
-    const ir::Value* value = i < node.input_count ? node.inputs[i] : nullptr;
-    if (value != nullptr) check_input(op.input(i), *value, bindings);
-    require(value != nullptr || op.input(i).has(TENON_PARAM_OPTIONAL), "its input ", op.input(i).name, " is missing");
+    const bool is_present = i < node.input_count && node.inputs[i] != nullptr;
+    require(is_present || op.input(i).has(TENON_PARAM_OPTIONAL), "its input ", op.input(i).name, " is missing");
+  }
+}
+
+std::vector<Tensor> check_against_schema(const ir::Node& node) {
+  const OpEntry& op = *node.op;
+  check_signature(node);
+  Bindings bindings;
+  for (size_t i = 0; i < node.input_count; ++i) {
+    if (node.inputs[i] != nullptr) check_input(op.input(i), *node.inputs[i], bindings);
   }
 
   size_t count = node.outputs.size();

@@ -9,6 +9,9 @@
 
 namespace tenon {
 
+/// Checks what needs no types: the attributes, and which operands there are.
+void check_signature(const ir::Node& node);
+
 /// Checks the counts, kinds and types of the operands, and the attributes. Returns the output types that the schema
 /// implies, with one for each required output even if the node lists fewer.
 std::vector<Tensor> check_against_schema(const ir::Node& node);

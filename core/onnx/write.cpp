@@ -1,9 +1,14 @@
 // From a graph, source or lowered, to an ONNX file.
+#include "core/onnx/write.hpp"
+
+#include <google/protobuf/text_format.h>
+
 #include <deque>
 #include <unordered_set>
 
 #include "core/onnx/tensor_proto.hpp"
 #include "core/support/files.hpp"
+#include "core/support/text.hpp"
 #include "tenon/model.hpp"
 
 namespace tenon {
@@ -16,12 +21,19 @@ constexpr size_t most_inline_bytes = size_t{1900} << 20;  // protobuf stops at 2
 constexpr size_t least_external_bytes = 1024;             // other runtimes need shapes and axes inline
 constexpr size_t external_alignment = 4096;
 
+/// The content of a file of external data.
+struct DataFile {
+  std::vector<std::string_view> parts;
+  size_t bytes = 0;
+};
+
 class Writer {
  public:
-  /// Initializers go to `data_file`, if it is named.
-  explicit Writer(std::string data_file = "") : data_file_(std::move(data_file)) {}
+  /// An initializer goes to the file that `placed` gives it, and otherwise to `data_file`, if that is named.
+  explicit Writer(std::string data_file = "", std::map<std::string, std::string> placed = {})
+      : data_file_(std::move(data_file)), placed_(std::move(placed)) {}
 
-  std::string write(const ir::Model& model) {
+  onnx::ModelProto write(const ir::Model& model) {
     onnx::ModelProto proto;
     proto.ParseFromString(model.other_fields);
     proto.set_ir_version(model.ir_version);
@@ -39,10 +51,10 @@ class Writer {
     }
     write_graph(*model.graph, *proto.mutable_graph(), true);
     require(proto.ByteSizeLong() <= INT_MAX, "the model is over protobuf's limit of 2 GB; save it to a file");
-    return proto.SerializeAsString();
+    return proto;
   }
 
-  const std::vector<std::string_view>& external_parts() const { return parts_; }
+  const std::map<std::string, DataFile>& data_files() const { return files_; }
 
  private:
   std::string unused_name(const std::string& wanted) {
@@ -119,8 +131,13 @@ class Writer {
   void write_initializer(const Value& value, onnx::GraphProto& graph) {
     onnx::TensorProto& proto = *graph.add_initializer();
     proto.set_name(name_of(&value));
-    if (data_file_.empty() || value.type.bytes() < least_external_bytes) return write_inline(value.type, proto);
+    const bool is_placed = placed_.contains(proto.name());
+    if (!is_placed && (data_file_.empty() || value.type.bytes() < least_external_bytes)) {
+      return write_inline(value.type, proto);
+    }
 
+    const std::string& location = is_placed ? placed_.at(proto.name()) : data_file_;
+    DataFile& file = files_[location];
     describe_tensor(value.type, proto);
     const std::string_view bytes = raw_bytes(value.type, storage_.emplace_back());
     const auto add_entry = [&](const char* key, const std::string& content) {
@@ -129,12 +146,12 @@ class Writer {
       entry.set_value(content);
     };
     proto.set_data_location(onnx::TensorProto::EXTERNAL);
-    add_entry("location", data_file_);
-    add_entry("offset", text(external_bytes_));
+    add_entry("location", location);
+    add_entry("offset", text(file.bytes));
     add_entry("length", text(bytes.size()));
-    parts_.push_back(bytes);
-    parts_.emplace_back(storage_.emplace_back(-bytes.size() % external_alignment, '\0'));
-    external_bytes_ += bytes.size() + parts_.back().size();
+    file.parts.push_back(bytes);
+    file.parts.emplace_back(storage_.emplace_back(is_placed ? 0 : -bytes.size() % external_alignment, '\0'));
+    file.bytes += bytes.size() + file.parts.back().size();
   }
 
   static void write_inline(const Tensor& tensor, onnx::TensorProto& proto) {
@@ -180,13 +197,13 @@ class Writer {
   }
 
   std::string data_file_;
+  std::map<std::string, std::string> placed_;
   std::unordered_map<const Value*, std::string> names_;
   std::unordered_set<std::string> taken_;
   std::unordered_set<std::string> node_names_;
   int64_t suffix_ = 0;
-  std::vector<std::string_view> parts_;
+  std::map<std::string, DataFile> files_;
   std::deque<std::string> storage_;
-  size_t external_bytes_ = 0;
 };
 
 size_t constant_bytes(const Graph& graph) {
@@ -197,17 +214,49 @@ size_t constant_bytes(const Graph& graph) {
   return bytes;
 }
 
+std::string as_text(const onnx::ModelProto& proto) {
+  std::string chars;
+  google::protobuf::TextFormat::PrintToString(proto, &chars);
+  return chars;
+}
+
 }  // namespace
 
-std::string Model::to_bytes() const { return Writer().write(*model_); }
-
-void Model::save(const std::filesystem::path& file) const {
-  const bool external = model_->has_external_data || constant_bytes(*model_->graph) > most_inline_bytes;
-  const std::filesystem::path data_file = file.string() + ".data";
-  Writer writer(external ? data_file.filename().string() : "");
-  const std::string bytes = writer.write(*model_);
-  if (!writer.external_parts().empty()) write_atomically(data_file, writer.external_parts());
-  write_atomically(file, bytes);
+void save_model(const ir::Model& model, const std::filesystem::path& file,
+                const std::map<std::string, std::string>& external) {
+  const bool needs_data_file = model.has_external_data || constant_bytes(*model.graph) > most_inline_bytes;
+  Writer writer(needs_data_file ? file.filename().string() + ".data" : "", external);
+  const onnx::ModelProto proto = writer.write(model);
+  require(!writer.data_files().contains(file.filename().string()), "'", file.string(),
+          "' cannot hold both the model and its external weights");
+  for (const auto& [location, data] : writer.data_files()) write_atomically(file.parent_path() / location, data.parts);
+  const bool is_text = lowercase(file.extension().string()) == ".textproto";
+  write_atomically(file, is_text ? as_text(proto) : proto.SerializeAsString());
 }
+
+std::string to_protobuf_text(const ir::Model& model) { return as_text(Writer().write(model)); }
+
+std::map<std::string, std::string> read_metadata(const ir::Model& model) {
+  onnx::ModelProto proto;
+  proto.ParseFromString(model.other_fields);
+  std::map<std::string, std::string> metadata;
+  for (const auto& entry : proto.metadata_props()) metadata[entry.key()] = entry.value();
+  return metadata;
+}
+
+void write_metadata(ir::Model& model, const std::string& key, const std::string& value) {
+  onnx::ModelProto proto;
+  proto.ParseFromString(model.other_fields);
+  auto& entries = *proto.mutable_metadata_props();
+  const auto found =
+      std::find_if(entries.begin(), entries.end(), [&](const auto& entry) { return entry.key() == key; });
+  onnx::StringStringEntryProto& entry = found != entries.end() ? *found : *entries.Add();
+  entry.set_key(key);
+  entry.set_value(value);
+  model.other_fields = proto.SerializeAsString();
+}
+
+std::string Model::to_bytes() const { return Writer().write(*model_).SerializeAsString(); }
+void Model::save(const std::filesystem::path& file) const { save_model(*model_, file, {}); }
 
 }  // namespace tenon

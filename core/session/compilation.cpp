@@ -13,9 +13,6 @@ namespace {
 // needing a later schema.
 constexpr int oldest_saved_opset = 22;
 
-/// The IR version that each opset came with.
-int64_t ir_version_for(int opset) { return opset >= 25 ? 13 : opset == 24 ? 12 : opset == 23 ? 11 : 10; }
-
 void read_pack_options(const Setting& given, Context& context) {
   std::vector<std::string> packs;
   for (const LoadedPack* pack : context.registry->packs()) {
@@ -33,6 +30,8 @@ void read_pack_options(const Setting& given, Context& context) {
 }
 
 }  // namespace
+
+int64_t ir_version_for(int opset) { return opset >= 25 ? 13 : opset == 24 ? 12 : opset == 23 ? 11 : 10; }
 
 Context make_context(const SessionOptions& options) {
   Context context{Registry::discover(options.plugins), lowercase(options.device)};

@@ -10,6 +10,9 @@
 
 namespace tenon {
 
+/// The IR version that an opset came with, and at least 10.
+int64_t ir_version_for(int opset);
+
 /// Finds the packs, and checks the device and the packs' options against them.
 Context make_context(const SessionOptions& options);
 int thread_count(const SessionOptions& options);

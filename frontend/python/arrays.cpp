@@ -67,6 +67,11 @@ void import_numpy() {
   if (_import_array() < 0) throw nb::python_error();
 }
 
+DType from_numpy(nb::handle dtype) {
+  return element_type(nb::module_::import_("numpy").attr("empty")(0, dtype), "dtype");
+}
+nb::object to_numpy(DType dtype) { return nb::steal(reinterpret_cast<PyObject*>(descriptor_of(dtype))); }
+
 nb::object to_python(const Tensor& tensor) {
   if (tensor.is_none()) return nb::none();
   if (tensor.is_sequence()) {

@@ -14,6 +14,10 @@ namespace nb = nanobind;
 
 void import_numpy();
 
+/// From NumPy's dtype to the runtime's, and back.
+DType from_numpy(nb::handle dtype);
+nb::object to_numpy(DType dtype);
+
 /// An array that shares the tensor's data, a list of them for a sequence, or None.
 nb::object to_python(const Tensor& tensor);
 nb::dict to_python(const Tensors& tensors);

@@ -10,6 +10,7 @@
 #include "core/packs/registry.hpp"
 #include "core/support/text.hpp"
 #include "frontend/python/arrays.hpp"
+#include "frontend/python/builder.hpp"
 #include "tenon/trainer.hpp"
 
 namespace tenon::python {
@@ -345,4 +346,5 @@ NB_MODULE(_native, module) {
   bind_models(module);
   bind_inference(module);
   bind_training(module);
+  bind_builder(module);
 }

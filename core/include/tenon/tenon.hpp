@@ -1,6 +1,7 @@
 // All that a program which runs or trains models includes. Bad input throws tenon::Error.
 #pragma once
 
+#include "tenon/builder.hpp"
 #include "tenon/model.hpp"
 #include "tenon/session.hpp"
 #include "tenon/tensor.hpp"

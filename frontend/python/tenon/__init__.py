@@ -3,10 +3,11 @@
 import importlib
 from types import ModuleType
 
+from tenon._builder import Builder
 from tenon._native import Error, NodeArg, __version__
 from tenon._sessions import InferenceSession, TrainingSession, grad
 
-__all__ = ["Error", "InferenceSession", "NodeArg", "TrainingSession", "__version__", "grad"]
+__all__ = ["Builder", "Error", "InferenceSession", "NodeArg", "TrainingSession", "__version__", "grad"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -4,7 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import ArrayLike
 
@@ -17,7 +17,14 @@ class Serializable(Protocol):
     def SerializeToString(self) -> bytes: ...
 
 
-ModelSource = str | os.PathLike[str] | bytes | Serializable
+@runtime_checkable
+class Buildable(Protocol):
+    """A tenon.Builder."""
+
+    def model(self) -> _native.Model: ...
+
+
+ModelSource = str | os.PathLike[str] | bytes | Serializable | Buildable
 Provider = str | tuple[str, Mapping[str, Any]]
 
 _LOOP_KEYS = {
@@ -48,6 +55,8 @@ def _load(model: ModelSource, keywords: Mapping[str, Any]) -> tuple[_native.Mode
         return _native.Model.load(model), settings
     if isinstance(model, bytes | bytearray | memoryview):
         return _native.Model.from_bytes(bytes(model)), settings
+    if isinstance(model, Buildable):
+        return model.model(), settings
     if hasattr(model, "SerializeToString"):
         return _native.Model.from_bytes(model.SerializeToString()), settings
     raise _native.Error(f"the model is a {type(model).__name__}; expected a path, bytes or a ModelProto")

@@ -1,0 +1,166 @@
+#include "core/builder/attributes.hpp"
+
+#include <cmath>
+
+namespace tenon::building {
+namespace {
+
+/// An annotation that PopART defines.
+struct Annotation {
+  const char* key;
+  const char* name;
+  int32_t type;
+  std::vector<std::string> words = {};  ///< a string is one of these; an int may be given as one, by position
+  std::vector<std::string> ops = {};    ///< the only ones that a node's own may be on
+  double least = -HUGE_VAL;
+  double most = HUGE_VAL;
+};
+
+const std::vector<Annotation>& known_annotations() {
+  constexpr int32_t integer = TENON_ATTRIBUTE_INT;
+  constexpr int32_t string = TENON_ATTRIBUTE_STRING;
+  static const std::vector<Annotation> all = {
+      {"recompute",
+       "__recompute_output_in_backward_pass",
+       integer,
+       {"undefined", "checkpoint", "recompute", "recomputed"},
+       {},
+       0,
+       3},
+      {"virtual_graph", "__ipu_number", integer, {}, {}, 0},
+      {"pipeline_stage", "__pipeline_stage", integer, {}, {}, 0},
+      {"execution_phase", "__execution_phase", integer},
+      {"comm_group", "__collectiveCommGroup", TENON_ATTRIBUTE_INTS},
+      {"available_memory", "__available_memory", TENON_ATTRIBUTE_FLOAT, {}, {}, 0x1p-149, 1},
+      {"partials_type", "__partials_type", string, {"FLOAT", "HALF"}, {"Conv", "MatMul", "MultiConv"}},
+      {"conv_dithering", "__enable_conv_dithering", integer, {}, {"Conv", "MultiConv"}, 0, 1},
+      {"serialize_matmul_mode",
+       "__serialize_matmul_mode",
+       string,
+       {"input_channels", "reducing_dim", "output_channels", "none"},
+       {"MatMul"}},
+      {"serialize_matmul_factor", "__serialize_matmul_factor", integer, {}, {"MatMul"}, 0},
+      {"serialize_matmul_precision", "__serialize_matmul_precision", integer, {}, {"MatMul"}, 0, 1},
+      {"schedule_priority", "__schedule_priority", TENON_ATTRIBUTE_FLOAT},
+      {"output_tensor_location", "__output_tensor_location", TENON_ATTRIBUTE_INTS},
+      {"exclude_patterns", "__exclude_patterns", TENON_ATTRIBUTE_STRINGS},
+      {"inplace_op_names", "__inplace_op_names", TENON_ATTRIBUTE_STRINGS},
+      {"inplace_op_priorities", "__inplace_op_priorities", TENON_ATTRIBUTE_FLOATS},
+      {"outline", "__outline", TENON_ATTRIBUTE_STRINGS},
+  };
+  return all;
+}
+
+bool is_list(int32_t type) {
+  return type == TENON_ATTRIBUTE_INTS || type == TENON_ATTRIBUTE_FLOATS || type == TENON_ATTRIBUTE_STRINGS;
+}
+
+/// Any value but a graph. Integers become floats and an empty list changes its type, if that is `wanted`.
+ir::Attribute convert_value(const NodeAttribute& given, int32_t wanted) {
+  // By position in NodeAttribute::Value.
+  constexpr int32_t types[] = {TENON_ATTRIBUTE_INT,    TENON_ATTRIBUTE_FLOAT,  TENON_ATTRIBUTE_STRING,
+                               TENON_ATTRIBUTE_INTS,   TENON_ATTRIBUTE_FLOATS, TENON_ATTRIBUTE_STRINGS,
+                               TENON_ATTRIBUTE_TENSOR, TENON_ATTRIBUTE_GRAPH};
+  ir::Attribute made{given.name, types[given.value.index()]};
+  if (const auto* number = std::get_if<int64_t>(&given.value)) made.ints = {*number};
+  if (const auto* number = std::get_if<double>(&given.value)) made.floats = {*number};
+  if (const auto* chars = std::get_if<std::string>(&given.value)) made.chars = *chars;
+  if (const auto* items = std::get_if<Ints>(&given.value)) made.ints = *items;
+  if (const auto* items = std::get_if<std::vector<double>>(&given.value)) made.floats = *items;
+  if (const auto* items = std::get_if<Builder::Names>(&given.value)) {
+    for (const std::string& item : *items) made.add_string(item);
+  }
+  if (const auto* tensor = std::get_if<Tensor>(&given.value)) {
+    const bool has_data = tensor->has_shape() && (tensor->has_value() || tensor->count() == 0);
+    made.tensor = std::make_shared<Tensor>(has_data ? tensor->clone() : *tensor);
+    if (!has_data || wanted == TENON_ATTRIBUTE_TYPE) made.type = TENON_ATTRIBUTE_TYPE;
+  }
+
+  if ((made.type == TENON_ATTRIBUTE_INT && wanted == TENON_ATTRIBUTE_FLOAT) ||
+      (made.type == TENON_ATTRIBUTE_INTS && wanted == TENON_ATTRIBUTE_FLOATS)) {
+    made = {made.name, wanted, {}, {made.ints.begin(), made.ints.end()}};
+  }
+  const bool is_empty = made.ints.empty() && made.floats.empty() && made.chars.empty();
+  if (is_empty && is_list(made.type) && is_list(wanted)) made.type = wanted;
+  for (double& number : made.floats) number = static_cast<float>(number);  // as a file will have it
+  return made;
+}
+
+int64_t position_of(const std::string& word, const Annotation& known) {
+  for (size_t i = 0; i < known.words.size(); ++i) {
+    if (lowercase(known.words[i]) == lowercase(word)) return static_cast<int64_t>(i);
+  }
+  fail(known.key, " is '", word, "', but one of ", join(known.words), " is expected");
+}
+
+ir::Attribute convert_known(const NodeAttribute& given, const Annotation& known, const std::string& op_type) {
+  require(op_type.empty() || known.ops.empty() || std::count(known.ops.begin(), known.ops.end(), op_type) > 0,
+          known.key, " is only for ", join(known.ops), ", but the node is a ", op_type);
+  ir::Attribute made = convert_value(given, known.type);
+  made.name = known.name;
+  if (made.type == TENON_ATTRIBUTE_STRING && known.type == TENON_ATTRIBUTE_INT && !known.words.empty()) {
+    return ir::Attribute::integer(known.name, position_of(made.chars, known));
+  }
+  // MultiConv has an entry for each of its convolutions.
+  require(made.type == known.type || (op_type == "MultiConv" && is_list(made.type)), known.key, " has the type ",
+          ir::attribute_type_name(made.type), ", but ", ir::attribute_type_name(known.type), " is expected");
+  if (made.type == TENON_ATTRIBUTE_STRING) made.chars = known.words[position_of(made.chars, known)];
+  if (made.type == TENON_ATTRIBUTE_STRINGS && !known.words.empty()) {
+    for (const std::string& word : made.strings()) position_of(word, known);
+  }
+  std::vector<double> numbers = made.floats;
+  numbers.insert(numbers.end(), made.ints.begin(), made.ints.end());
+  for (const double number : numbers) {
+    const std::string lower = known.least > 0 ? "above 0" : text("at least ", known.least);
+    require(number >= known.least, known.key, " is ", number, ", but must be ", lower);
+    require(number <= known.most, known.key, " is ", number, ", but must be at most ", known.most);
+  }
+  return made;
+}
+
+}  // namespace
+
+ir::Attribute convert_annotation(const NodeAttribute& given, const std::string& op_type) {
+  std::vector<std::string> keys;
+  for (const Annotation& known : known_annotations()) {
+    if (given.name == known.key || given.name == known.name) return convert_known(given, known, op_type);
+    keys.emplace_back(known.key);
+  }
+  if (!given.name.starts_with("__")) fail("there is no annotation '", given.name, "'", suggest(given.name, keys));
+  require(!std::holds_alternative<Builder>(given.value), "the annotation '", given.name, "' cannot be a graph");
+  return convert_value(given, 0);
+}
+
+ir::Attribute convert_attribute(const NodeAttribute& given, const OpEntry* op, const Draft& draft, const Block& user) {
+  const AttributeSchema* schema = op != nullptr ? op->attribute(given.name) : nullptr;
+  if (schema == nullptr && given.name.starts_with("__"))
+    return convert_annotation(given, op != nullptr ? op->op_type : "");
+  ir::Attribute made = convert_value(given, schema != nullptr ? schema->value.type : 0);
+  if (const auto* subgraph = std::get_if<Builder>(&given.value)) {
+    made.body =
+        within([&] { return text("the attribute '", given.name, "'"); }, [&] { return draft.body(*subgraph, user); });
+  }
+  return made;
+}
+
+NodeAttribute to_node_attribute(const ir::Attribute& attribute) {
+  switch (attribute.type) {
+    case TENON_ATTRIBUTE_INT: return {attribute.name, attribute.ints[0]};
+    case TENON_ATTRIBUTE_FLOAT: return {attribute.name, attribute.floats[0]};
+    case TENON_ATTRIBUTE_STRING: return {attribute.name, attribute.chars};
+    case TENON_ATTRIBUTE_INTS: return {attribute.name, attribute.ints};
+    case TENON_ATTRIBUTE_FLOATS: return {attribute.name, attribute.floats};
+    case TENON_ATTRIBUTE_STRINGS: return {attribute.name, attribute.strings()};
+    case TENON_ATTRIBUTE_TENSOR: return {attribute.name, attribute.tensor->clone()};
+    case TENON_ATTRIBUTE_TYPE: return {attribute.name, *attribute.tensor};
+    default: fail("the attribute '", attribute.name, "' is a graph, which cannot be read back");
+  }
+}
+
+void put(std::vector<ir::Attribute>& attributes, ir::Attribute attribute) {
+  const auto found =
+      std::find_if(attributes.begin(), attributes.end(), [&](auto& other) { return other.name == attribute.name; });
+  (found != attributes.end() ? *found : attributes.emplace_back()) = std::move(attribute);
+}
+
+}  // namespace tenon::building

@@ -1,0 +1,196 @@
+#include "frontend/python/builder.hpp"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "frontend/python/arrays.hpp"
+#include "tenon/builder.hpp"
+
+namespace tenon::python {
+namespace {
+
+using namespace nb::literals;
+using Name = const std::string&;
+using Path = std::filesystem::path;
+
+/// The innermost line outside this package.
+SourceLine caller() {
+  nb::object frame = nb::module_::import_("sys").attr("_getframe")();
+  while (nb::cast<std::string>(nb::str(frame.attr("f_globals").attr("get")("__name__"))).starts_with("tenon._") &&
+         !frame.attr("f_back").is_none()) {
+    frame = frame.attr("f_back");
+  }
+  return {nb::cast<std::string>(frame.attr("f_code").attr("co_filename")), nb::cast<int>(frame.attr("f_lineno"))};
+}
+
+/// Converts Python's values, and blames the caller for those that have no counterpart.
+class Arguments {
+ public:
+  Tensor array(nb::handle value, const std::string& what) {
+    try {
+      return borrower_.borrow(value, what);
+    } catch (const Error& error) {
+      fail(at.file, ":", at.line, ": ", error.what());
+    }
+  }
+
+  Operand operand(nb::handle value, const std::string& what) {
+    if (value.is_none()) return "";
+    if (nb::isinstance<nb::str>(value)) return nb::cast<std::string>(value);
+    Tensor data = array(value, what);
+    const bool has_own_type = nb::hasattr(value, "dtype");
+    // NumPy takes [] for floats, which would convert to no other type.
+    return {has_own_type || data.count() > 0 ? std::move(data) : Tensor(DType::int64, data.shape()), has_own_type};
+  }
+
+  NodeAttribute attribute(Name name, nb::handle value) {
+    if (nb::isinstance<Builder>(value)) return {name, nb::cast<Builder>(value)};
+    if (nb::isinstance<nb::str>(value)) return {name, nb::cast<std::string>(value)};
+    if (nb::hasattr(value, "dtype")) return {name, array(value, name)};
+    if (int64_t number = 0; nb::try_cast(value, number)) return {name, number};
+    if (double number = 0; nb::try_cast(value, number)) return {name, number};
+    if (Ints items; nb::try_cast(value, items)) return {name, items};
+    if (std::vector<double> items; nb::try_cast(value, items)) return {name, items};
+    if (Builder::Names items; nb::try_cast(value, items)) return {name, items};
+    fail(at.file, ":", at.line, ": the attribute '", name, "' is ", nb::cast<std::string>(nb::repr(value)),
+         "; expected a number, a string, a list of either, an array, a dtype or a subgraph");
+  }
+
+  NodeAttributes attributes(const nb::dict& given) {
+    NodeAttributes all;
+    for (const auto [name, value] : given) all.push_back(attribute(nb::cast<std::string>(name), value));
+    return all;
+  }
+
+  const SourceLine at = caller();
+
+ private:
+  Borrower borrower_;
+};
+
+nb::object to_object(const NodeAttribute& attribute) {
+  const auto convert = []<class T>(const T& value) -> nb::object {
+    if constexpr (std::is_same_v<T, Tensor>) {
+      return value.has_value() ? to_python(value) : nb::cast(to_text(value));
+    } else {
+      return nb::cast(value);
+    }
+  };
+  return std::visit(convert, attribute.value);
+}
+
+std::string add_input(Builder& self, Name name, nb::handle dtype, const nb::list& shape, bool broadcast) {
+  const SourceLine at = caller();
+  std::vector<Size> sizes;
+  for (const nb::handle size : shape) {
+    Size& made = sizes.emplace_back();
+    int64_t fixed = 0;
+    if (nb::try_cast(size, fixed)) made = fixed;
+    require(made.fixed || size.is_none() || nb::try_cast(size, made.symbol), at.file, ":", at.line, ": the input '",
+            name, "' has the size ", nb::cast<std::string>(nb::repr(size)), "; expected an integer, a name or None");
+  }
+  return self.input(name, from_numpy(dtype), sizes, {broadcast}, at);
+}
+
+std::string add_weight(Builder& self, Name name, nb::handle data, bool feedable, int group, int64_t size,
+                       int retrieval) {
+  Arguments given;
+  const WeightSettings settings{feedable, WeightSettings::Group{group}, size, WeightSettings::Retrieval{retrieval}};
+  return self.weight(name, given.array(data, name), settings, given.at);
+}
+
+Builder::Names add_op(Builder& self, Name type, const nb::tuple& inputs, const nb::dict& attributes, Name name,
+                      decltype(NodeOptions::outputs) outputs) {
+  Arguments given;
+  std::vector<Operand> operands;
+  for (const nb::handle input : inputs)
+    operands.push_back(given.operand(input, text("input ", operands.size(), " of ", type)));
+  return self.op(type, operands, given.attributes(attributes), {name, std::move(outputs)}, given.at);
+}
+
+void set_attribute(Builder& self, Name tensor, Name name, nb::handle value, bool replace) {
+  Arguments given;
+  const NodeAttribute attribute = given.attribute(name, value);
+  replace ? self.set_attribute(tensor, attribute, given.at) : self.add_attribute(tensor, attribute, given.at);
+}
+
+/// A method whose last parameter is the caller's line.
+template <auto method, class... Parameters>
+auto at_caller(Builder& self, Parameters... arguments) {
+  return (self.*method)(arguments..., caller());
+}
+
+Builder::Scope open_annotations(Builder& self, const nb::dict& annotations) {
+  Arguments given;
+  return self.annotations(given.attributes(annotations), given.at);
+}
+
+void annotate(Builder& self, Name tensor, const nb::dict& annotations) {
+  Arguments given;
+  self.annotate(tensor, given.attributes(annotations), given.at);
+}
+
+}  // namespace
+
+void bind_builder(nb::module_& module) {
+  module.def("element_type", [](nb::handle dtype) { return static_cast<int>(from_numpy(dtype)); });
+  nb::class_<Builder::Scope>(module, "Scope")
+      .def("__enter__", [](const Builder::Scope&) {})
+      .def("__exit__", [](Builder::Scope& self, const nb::args&) { self.close(); });
+
+  nb::class_<Builder>(module, "Builder")
+      .def(
+          "__init__",
+          [](Builder* self, const Model* model, Name name, const std::map<std::string, int>& opsets,
+             const std::vector<Path>& plugins) {
+            const BuilderOptions options{name, opsets, plugins};
+            new (self) Builder(model != nullptr ? Builder(*model, options, caller()) : Builder(options, caller()));
+          },
+          "model"_a.none(), "name"_a, "opsets"_a, "plugins"_a)
+      .def("input", add_input)
+      .def("untyped_input", at_caller<&Builder::untyped_input, Name>)
+      .def("weight", add_weight)
+      .def("op", add_op, "type"_a, "inputs"_a, "attributes"_a, "name"_a, "outputs"_a.none())
+      .def("checkpoint", at_caller<&Builder::checkpoint, Name>)
+      .def("output", at_caller<&Builder::output, Name>)
+      .def("remove_output", at_caller<&Builder::remove_output, Name>)
+      .def("subgraph", &Builder::subgraph)
+      .def("name_scope", at_caller<&Builder::name_scope, Name>)
+      .def("scope_name", &Builder::scope_name)
+      .def("annotations", open_annotations)
+      .def("scoped_annotations",
+           [](const Builder& self) {
+             nb::dict all;
+             for (const NodeAttribute& each : self.scoped_annotations()) all[nb::cast(each.name)] = to_object(each);
+             return all;
+           })
+      .def("annotate", annotate)
+      .def("set_attribute", set_attribute)
+      .def("remove_attribute", at_caller<&Builder::remove_attribute, Name, Name>)
+      .def("attribute_names", at_caller<&Builder::attribute_names, Name>)
+      .def("attribute", [](const Builder& self, Name tensor,
+                           Name name) { return to_object(self.attribute(tensor, name, caller())); })
+      .def("inputs", &Builder::inputs)
+      .def("outputs", &Builder::outputs)
+      .def("weights", &Builder::weights)
+      .def("values", &Builder::values)
+      .def("info", at_caller<&Builder::info, Name>)
+      .def("has_rank", [](const Builder& self, Name tensor) { return self.info(tensor, caller()).type.rank() >= 0; })
+      .def("dtype",
+           [](const Builder& self, Name tensor) {
+             const DType dtype = self.info(tensor, caller()).type.dtype();
+             return dtype == DType::undefined ? nb::none() : to_numpy(dtype);
+           })
+      .def("set_name", &Builder::set_name)
+      .def("set_metadata", &Builder::set_metadata)
+      .def("metadata", &Builder::metadata)
+      .def("store_externally", at_caller<&Builder::store_externally, const Builder::Names&, Name>)
+      .def("model", &Builder::model)
+      .def("to_text", &Builder::to_text)
+      .def("save", at_caller<&Builder::save, const Path&>);
+}
+
+}  // namespace tenon::python
