@@ -1,5 +1,5 @@
 find_package(Boost 1.74 REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
 find_package(Protobuf REQUIRED)
 find_package(ONNX REQUIRED)
 find_package(spdlog REQUIRED)
@@ -16,7 +16,7 @@ target_link_options(tenon_core PRIVATE LINKER:-Bsymbolic-functions LINKER:-z,def
 target_include_directories(tenon_core PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
                            $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}> $<INSTALL_INTERFACE:include>)
 target_link_libraries(tenon_core PUBLIC Tenon::sdk
-                      PRIVATE Boost::headers OpenMP::OpenMP_CXX onnx spdlog::spdlog yaml-cpp ${CMAKE_DL_LIBS})
+                      PRIVATE Boost::headers Threads::Threads onnx spdlog::spdlog yaml-cpp ${CMAKE_DL_LIBS})
 
 # The builder does no arithmetic, so a quick build is worth more than the optimizer.
 file(GLOB builder_sources builder/*.cpp)

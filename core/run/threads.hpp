@@ -1,7 +1,9 @@
-// The threads that kernels get. They are OpenMP's, so that a library which uses OpenMP itself shares the one pool.
+// The threads that kernels get.
 #pragma once
 
 namespace tenon {
+
+inline constexpr int max_threads = 1024;
 
 /// The cores that this process may use.
 int available_threads();
@@ -16,7 +18,6 @@ class ThreadScope {
 
  private:
   int outer_threads_;
-  int outer_openmp_threads_ = 0;
   unsigned long outer_float_mode_;
 };
 

@@ -47,9 +47,8 @@ Context make_context(const SessionOptions& options) {
 }
 
 int thread_count(const SessionOptions& options) {
-  constexpr int most_threads = 1024;
-  require(options.threads >= 0 && options.threads <= most_threads, "threads is ", options.threads,
-          ", but must be from 1 to ", most_threads);
+  require(options.threads >= 0 && options.threads <= max_threads, "threads is ", options.threads,
+          ", but must be from 1 to ", max_threads);
   return options.threads > 0 ? options.threads : available_threads();
 }
 

@@ -1,0 +1,101 @@
+#include "core/run/pool.hpp"
+
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <system_error>
+
+#include "core/run/threads.hpp"
+
+namespace tenon {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+class alignas(64) Worker {
+ public:
+  /// Null if the system allows no more threads.
+  static Worker* get(int number) {
+    static std::atomic<Worker*> workers[max_threads];
+    static std::mutex mutex;
+    if (Worker* known = workers[number].load(std::memory_order_acquire)) return known;
+    const std::lock_guard lock(mutex);
+    if (workers[number] != nullptr) return workers[number];
+    auto made = std::make_unique<Worker>();
+    try {
+      std::thread(&Worker::serve, made.get()).detach();
+    } catch (const std::system_error&) {
+      return nullptr;
+    }
+    return workers[number] = made.release();
+  }
+
+  bool post(Offer& offer) {
+    Offer* none = nullptr;
+    if (!mailbox_.compare_exchange_strong(none, &offer)) return false;
+    offer.woke_worker_ = asleep_.load() != 0 && asleep_.exchange(0) != 0;
+    if (offer.woke_worker_) asleep_.notify_one();
+    return true;
+  }
+
+  bool holds(const Offer& offer) const { return mailbox_.load(std::memory_order_relaxed) == &offer; }
+
+  bool withdraw(Offer& offer) {
+    Offer* expected = &offer;
+    return holds(offer) && mailbox_.compare_exchange_strong(expected, nullptr);
+  }
+
+ private:
+  [[noreturn]] void serve() {
+    // Long enough to stay awake between the calls of a busy caller, whose own work may be serial for a while.
+    constexpr Clock::duration awake = 2ms;
+    const ThreadScope scope(1);
+    while (true) {
+      const Clock::time_point bedtime = Clock::now() + awake;
+      Offer* offer = nullptr;
+      int polls = 0;
+      wait_until([&] {
+        offer = mailbox_.load(std::memory_order_relaxed);
+        return offer != nullptr || (++polls % 64 == 0 && Clock::now() > bedtime);
+      });
+      if (offer == nullptr) {
+        asleep_.store(1);
+        if (mailbox_.load() == nullptr) asleep_.wait(1);
+        asleep_.store(0);
+      } else if (mailbox_.compare_exchange_strong(offer, &busy_)) {
+        offer->work_(offer->user_, *offer);
+        mailbox_.store(nullptr, std::memory_order_release);
+        offer->done_.store(true, std::memory_order_release);
+      }
+    }
+  }
+
+  static inline Offer busy_;
+  std::atomic<Offer*> mailbox_ = nullptr;
+  std::atomic<int> asleep_ = 0;
+};
+
+void Offer::make(Work work, void* user, int& next_worker, int most_workers) {
+  work_ = work;
+  user_ = user;
+  done_.store(false, std::memory_order_relaxed);
+  while (next_worker < most_workers) {
+    worker_ = Worker::get(next_worker++);
+    if (worker_ != nullptr && worker_->post(*this)) return;
+  }
+  worker_ = nullptr;
+}
+
+void Offer::allow_time() const {
+  if (worker_ == nullptr) return;
+  const Clock::time_point deadline = Clock::now() + (woke_worker_ ? 200us : 10us);
+  wait_until([&] { return !worker_->holds(*this) || Clock::now() > deadline; });
+}
+
+bool Offer::take_back() {
+  if (worker_ != nullptr && !worker_->withdraw(*this)) return false;
+  done_.store(true, std::memory_order_relaxed);
+  return true;
+}
+
+}  // namespace tenon
