@@ -7,6 +7,7 @@
 
 #include "core/support/text.hpp"
 #include "frontend/cli/commands.hpp"
+#include "frontend/cli/op_times.hpp"
 #include "frontend/data/batches.hpp"
 #include "frontend/train/progress.hpp"
 
@@ -18,6 +19,7 @@ constexpr double warm_up_share = 0.1;
 constexpr size_t fewest_runs = 3;
 /// More would only raise the memory that is being measured.
 constexpr size_t most_runs = 100'000;
+constexpr size_t most_profiled_runs = 20;
 
 std::map<std::string, Shape> parse_shapes(const Strings& given, const std::vector<ValueInfo>& inputs) {
   Strings known;
@@ -82,6 +84,9 @@ void measure(const Arguments& arguments, const char* what, double load_seconds, 
   ::getrusage(RUSAGE_SELF, &usage);
   const double peak_mib = static_cast<double>(usage.ru_maxrss) / 1024;
 
+  const OpTimes op_times(call, std::clamp<size_t>(times.size() / 4, 1, most_profiled_runs));
+  if (!arguments.trace.empty()) op_times.write_trace(arguments.trace);
+
   Json::Members shapes;
   std::vector<Strings> rows;
   for (const auto& [name, array] : inputs) {
@@ -97,7 +102,8 @@ void measure(const Arguments& arguments, const char* what, double load_seconds, 
                                     {"min_ms", times[0]},
                                     {"p90_ms", slow},
                                     {"runs", times.size()},
-                                    {"peak_memory_mib", peak_mib}}));
+                                    {"peak_memory_mib", peak_mib},
+                                    {"ops", op_times.json()}}));
   }
   const auto ms = [](double time) {
     const double scale = time < 1 ? 1e4 : time < 100 ? 1e2 : 1;
@@ -109,6 +115,8 @@ void measure(const Arguments& arguments, const char* what, double load_seconds, 
   rows.push_back({"first run", ms(first)});
   rows.push_back({"peak memory", text(std::llround(peak_mib), " MiB")});
   print_table(rows);
+  print("time per op:");
+  print_table(op_times.table());
 }
 
 void bench_inference(const Arguments& arguments, const SessionFile& settings) {

@@ -29,6 +29,7 @@ struct Arguments {
   std::string output;
   std::string weights;
   std::string op;
+  std::string trace;
   double seconds = 2;
   bool resume = false;
   bool standard = false;

@@ -113,6 +113,7 @@ class Parser {
     add_inputs(bench);
     repeated(bench, "--shape", arguments_.shapes, "NAME=2,3,...", "The shape of a generated input; may repeat");
     bench->add_option("--seconds", arguments_.seconds, "How long to measure; default 2")->type_name("S");
+    bench->add_option("--profile", arguments_.trace, "Writes a trace that Perfetto opens")->type_name("TRACE.json");
     add_json(bench);
 
     CLI::App* test = add("test", test_command, nullptr, "Runs folders in ONNX's test layout");

@@ -142,3 +142,13 @@ def test_bench(project):
     assert bench("m.onnxtxt") == ("latency", {"x": [1, 2], "b": [2]})
     assert bench("m.onnxtxt", "--shape", "x=7,2") == ("latency", {"x": [7, 2], "b": [2]})
     assert bench(project.file) == ("step time", {"x": [4, 5], "label": [4]})
+
+
+def test_bench_times_each_op_and_writes_a_trace(project, tmp_path):
+    trace = tmp_path / "trace.json"
+    report = json.loads(cli("bench", project.file, "--seconds", 0.01, "--json", "--profile", trace).stdout)
+    calls = {row["op"]: row["calls"] for row in report["ops"]}
+    assert calls["ai.tenon.SGDUpdate"] == 2 and sum(row["share"] for row in report["ops"]) == pytest.approx(1)
+    events = json.loads(trace.read_text())["traceEvents"]
+    assert {event["name"] for event in events} == set(calls) and len(events) % sum(calls.values()) == 0
+    assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-3 for a, b in zip(events, events[1:], strict=False))
