@@ -25,3 +25,9 @@ def test_the_example_reaches_86_percent_and_onnxruntime_agrees(tmp_path):
     (logits,) = onnxruntime.InferenceSession(output / "model.onnx").run(None, {"image": image})
     # Rounding may decide a near tie the other way.
     assert (logits.argmax(axis=1) == label).mean() == pytest.approx(accuracy, abs=2.5e-4)
+
+
+def test_the_graph_network_finds_the_communities(tmp_path):
+    cli("train", ROOT / "configs/graph_gcn.yaml", cwd=tmp_path)
+    last = json.loads((tmp_path / "runs/graph_gcn/metrics.jsonl").read_text().splitlines()[-1])
+    assert last["val_accuracy"] >= 0.9
