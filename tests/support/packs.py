@@ -15,3 +15,8 @@ def example_pack(name):
         done = subprocess.run(["cmake", *command], capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
     return folder
+
+
+def pack_of_tests(name):
+    """The folder that holds the built tests/packs/<name>."""
+    return BUILD / "tests" / "packs" / name
