@@ -45,38 +45,56 @@ struct Messages {
   Value weights;  // may be absent
 };
 
-/// Replaces a node that adds row e of `list` to row targets[e] of `start`, or of zeros.
-Values fuse_edge_sum(Rule& r, Value list, Value targets, Value rows, Value start) {
+/// Sums row e of `list` into row targets[e] of `rows` rows of zeros; false if the list holds no Messages. With
+/// `broadcasts`, one target may stand for all.
+Value edge_sum(const Rule& r, Value list, Value targets, Value rows, bool broadcasts) {
   const std::optional<Messages> messages = r.device() == "cpu" ? Messages::find(list) : std::nullopt;
-  if (!messages || !r.output(0).has_rank() || r.output(0).dims().slice(1) != messages->x.dims().slice(1)) return {};
+  if (!messages) return {};
   const Value edges = shape_of(messages->sources);
   const Value listed = as_vector(cast(targets, DType::int64));
-  const Value each = r.is("ai.tenon.ScatterBroadcast") ? expand(listed, edges) : listed;
-  const Values sorted = emit(2, "ai.tenon.SortEdges", {reshape(each, edges), rows});
+  const Values sorted =
+      emit(2, "ai.tenon.SortEdges", {reshape(broadcasts ? expand(listed, edges) : listed, edges), rows});
   const Value sources = gather(cast(messages->sources, DType::int64), sorted[1]);
   const Value weights = messages->weights ? gather(messages->weights, sorted[1]) : Value();
-  const Value sum = emit("ai.tenon.EdgeSum", {messages->x, sorted[0], sources, weights});
-  return !start || is_zeros(start) ? sum : start + sum;
+  return emit("ai.tenon.EdgeSum", {messages->x, sorted[0], sources, weights});
+}
+
+Value add_to(Value table, Value sum) { return is_zeros(table) ? sum : table + sum; }
+
+/// For scatters whose list may be narrower than their table. It declines unless the widths are surely equal.
+Values add_to_whole_rows(Value table, Value sum) {
+  if (!sum || !table.has_rank() || table.dims().slice(1) != sum.dims().slice(1)) return {};
+  return add_to(table, sum);
 }
 
 bool on_first_axis(const Node& node, Value x) {
   return x.has_rank() && normalize_axis(node.attribute<int64_t>("axis"), x.rank()) == 0;
 }
 
+// Where sizes are not provably equal, the gradient of a product passes a SumLike, which commutes with the scatter.
 Values fuse_gather_grad(Rule& r) {
-  if (!on_first_axis(r, r.input(2)) || !is_column(r.input(1), 1)) return {};
-  return fuse_edge_sum(r, r.input(0), r.input(1), axis_size(r.input(2), 0), Value());
+  const Value table = r.input(2);
+  if (!on_first_axis(r, table) || !is_column(r.input(1), 1)) return {};
+  const Node summed = r.input(0).used_once() ? r.input(0).producer("ai.tenon.SumLike") : Node();
+  const Value list = summed ? summed.input(0) : r.input(0);
+  if (!list.has_rank() || list.rank() != table.rank()) return {};
+  const Value sum = edge_sum(r, list, r.input(1), axis_size(table, 0), static_cast<bool>(summed));
+  if (!sum) return {};
+  return sum_like(sum, table);
 }
 
 Values fuse_scatter_broadcast(Rule& r) {
   const Value table = r.input(0);
   if (reduction_of(r) != Combine::add || !on_first_axis(r, table) || !is_column(r.input(1), table.rank())) return {};
-  return fuse_edge_sum(r, r.input(2), r.input(1), axis_size(table, 0), table);
+  return add_to_whole_rows(table, edge_sum(r, r.input(2), r.input(1), axis_size(table, 0), true));
 }
 
 Values fuse_scatter_nd(Rule& r) {
+  const Value table = r.input(0);
   if (reduction_of(r) != Combine::add || !is_column(r.input(1), 2)) return {};
-  return fuse_edge_sum(r, r.input(2), r.input(1), axis_size(r.input(0), 0), r.input(0));
+  const Value sum = edge_sum(r, r.input(2), r.input(1), axis_size(table, 0), false);
+  if (!sum) return {};
+  return add_to(table, reshape(sum, shape_of(table)));
 }
 
 Values fuse_scatter_reduce(Rule& r) {
@@ -85,7 +103,8 @@ Values fuse_scatter_reduce(Rule& r) {
   if (reduction_of(r) != Combine::add || !on_first_axis(r, list)) return {};
   if (!is_column(indices, 1) && !is_column(indices, list.rank())) return {};
   const Value rows = ints({r.attribute<int64_t>("axis_size")});
-  return fuse_edge_sum(r, list, check_range(indices, rows, "the index"), rows, r.input(2));
+  const Value sum = edge_sum(r, list, check_range(indices, rows, "the index"), rows, false);
+  return r.input(2) ? add_to_whole_rows(r.input(2), sum) : sum;
 }
 
 /// Whether a reduction is over just this axis.
@@ -118,9 +137,13 @@ Value edge_dots(const Rule& r, Value products) {
   const auto is_matrix_by_vector = [](const Node& node) {
     return node && node.input(0).rank() == 2 && node.input(1).rank() == 1;
   };
-  if (!is_matrix_by_vector(a) || !is_matrix_by_vector(b) || !(a.input(0).dim(1) == b.input(0).dim(1))) return {};
+  if (!is_matrix_by_vector(a) || !is_matrix_by_vector(b)) return {};
+
+  // The product may broadcast either axis. These Expands are views unless it does.
+  const auto as_wide_as = [](Value table, Value other) { return expand(table, axis_size(other, 1)); };
   const Value a_rows = expand(a.input(1), shape_of(b.input(1)));
-  return emit("ai.tenon.EdgeDot", {a.input(0), b.input(0), a_rows, expand(b.input(1), shape_of(a_rows))});
+  return emit("ai.tenon.EdgeDot", {as_wide_as(a.input(0), b.input(0)), as_wide_as(b.input(0), a.input(0)), a_rows,
+                                   expand(b.input(1), shape_of(a_rows))});
 }
 
 Values fuse_edge_scores(Rule& r) {

@@ -15,6 +15,33 @@ ElementPairs element_pairs(const Prepare& p, TypeView list) {
   return {p, p.input(1).shape(), list.shape(), p.input(0).shape(), axis_of(p, p.input(0).rank())};
 }
 
+/// The first column of constant indices whose columns are all equal, as a folded Expand leaves them; otherwise false.
+Value repeated_column(Value indices) {
+  const TensorView data = indices.constant();
+  if (!data || data.rank() < 2 || data.size(-1) < 2) return {};
+  const int64_t size = size_of(data.dtype());
+  const int64_t row = data.size(-1) * size;
+  for (const std::byte* at = data.raw(); at < data.raw() + data.bytes(); at += row) {
+    if (std::memcmp(at, at + size, row - size) != 0) return {};
+  }
+  return slice(indices, -1, 0, 1);
+}
+
+/// The indices before they were expanded, at the same rank; false if they were not.
+Value unexpanded(Value indices) {
+  const Node expansion = indices.producer("Expand");
+  if (!expansion) return repeated_column(indices);
+  if (!indices.has_rank() || !expansion.input(0).has_rank()) return {};
+  Value small = expansion.input(0);
+  while (small.rank() < indices.rank()) small = unsqueeze(small, {0});
+  return small;
+}
+
+Value smallest_form(Value indices) {
+  const Value small = unexpanded(indices);
+  return small ? small : indices;
+}
+
 void infer_gather_elements(Infer& c) {
   const Dims list = c.input(2) ? c.sizes(2) : c.input(1).dims();
   c.set(0, list);
@@ -23,7 +50,7 @@ void infer_gather_elements(Infer& c) {
 
 void gather_elements_gradient(Gradient& g) {
   const auto axis = g.attribute<int64_t>("axis");
-  g.set(0, scatter_broadcast(zeros_like(g.input(0)), g.input(1), g.output_grad(0), axis, Combine::add));
+  g.set(0, scatter_broadcast(zeros_like(g.input(0)), smallest_form(g.input(1)), g.output_grad(0), axis, Combine::add));
 }
 
 Run prepare_gather_elements(Prepare& p) {
@@ -47,7 +74,7 @@ void infer_scatter_elements(Infer& c) {
 }
 
 void scatter_elements_gradient(Gradient& g) {
-  const Value indices = g.input(1);
+  const Value indices = smallest_form(g.input(1));
   const auto axis = g.attribute<int64_t>("axis");
   const auto gather = [&](Value table) { return gather_broadcast(table, indices, shape_of(g.input(2)), axis); };
   const auto scatter = [&](Value table, Value list, Combine combine) {
@@ -71,28 +98,6 @@ Values expand_scatter_broadcast(Rule& r) {
   return emit("ScatterElements", {r.input(0), expand(r.input(1), shape_of(r.input(2))), r.input(2)}, r.attributes());
 }
 
-/// The first column of constant indices whose columns are all equal, as a folded Expand leaves them; otherwise false.
-Value repeated_column(Value indices) {
-  const TensorView data = indices.constant();
-  if (!data || data.rank() < 2 || data.size(-1) < 2) return {};
-  const int64_t size = size_of(data.dtype());
-  const int64_t row = data.size(-1) * size;
-  for (const std::byte* at = data.raw(); at < data.raw() + data.bytes(); at += row) {
-    if (std::memcmp(at, at + size, row - size) != 0) return {};
-  }
-  return slice(indices, -1, 0, 1);
-}
-
-/// The indices before they were expanded, at the same rank; false if they were not.
-Value unexpanded(Value indices) {
-  const Node expansion = indices.producer("Expand");
-  if (!expansion) return repeated_column(indices);
-  if (!indices.has_rank() || !expansion.input(0).has_rank()) return {};
-  Value small = expansion.input(0);
-  while (small.rank() < indices.rank()) small = unsqueeze(small, {0});
-  return small;
-}
-
 Values gather_without_expanding(Rule& r) {
   const Value indices = unexpanded(r.input(1));
   if (!indices) return {};
@@ -102,19 +107,13 @@ Values gather_without_expanding(Rule& r) {
 Values scatter_without_expanding(Rule& r) {
   const Value indices = unexpanded(r.input(1));
   if (!indices) return {};
-  const Value updates = reshape(r.input(2), shape_of(r.input(1)));  // they must still match the expanded indices
+  // The updates must still match the expanded indices, which goes without saying if they gave them their shape.
+  const Node expansion = r.input(1).producer("Expand");
+  const Node shape = expansion ? expansion.input(1).producer("Shape") : Node();
+  const bool matches =
+      shape && shape.input(0) == r.input(2) && shape.attribute<int64_t>("start") == 0 && !shape.has_attribute("end");
+  const Value updates = matches ? r.input(2) : reshape(r.input(2), shape_of(r.input(1)));
   return scatter_broadcast(r.input(0), indices, updates, r.attribute<int64_t>("axis"), reduction_of(r));
-}
-
-Values gather_by_vector(Rule& r) {
-  const Value table = r.input(0);
-  const Value indices = r.input(1);
-  if (!table.has_rank() || !indices.has_rank() || !r.output(0).has_rank()) return {};
-  const int axis = axis_of(r, table.rank());
-  for (int k = 0; k < table.rank(); ++k) {
-    if (k != axis && !(indices.dim(k) == 1 && table.dim(k) == r.output(0).dim(k))) return {};
-  }
-  return gather(table, expand(as_vector(indices), slice(r.input(2), 0, axis, axis + 1)), axis);
 }
 
 int batch_dims(const AttributeReader& node) { return node.attribute_or("batch_dims", 0); }
@@ -274,7 +273,6 @@ TENON_OPS(pack) {
   for (const Stage stage : {Stage::recognize, Stage::simplify}) {
     pack.rewrite("gather without expanding the indices", "GatherElements", stage, gather_without_expanding);
     pack.rewrite("scatter without expanding the indices", "ScatterElements", stage, scatter_without_expanding);
-    pack.rewrite("gather by a vector", "ai.tenon.GatherBroadcast", stage, gather_by_vector);
     pack.rewrite("gather by tuples of one", "GatherND", stage, gather_by_single_index);
   }
 }

@@ -100,7 +100,15 @@ void check_element_shapes(const Dims& indices, const Dims& list, const Dims& tab
 }
 
 Value gather_broadcast(Value table, Value indices, Value list_shape, int64_t axis) {
-  return emit("ai.tenon.GatherBroadcast", {table, indices, list_shape}, {{"axis", axis}});
+  const Value list = emit("ai.tenon.GatherBroadcast", {table, indices, list_shape}, {{"axis", axis}});
+  if (!table.has_rank() || !indices.has_rank() || !list.has_rank()) return list;
+
+  // A vector of indices that takes whole slices makes a plain Gather, which other rewrites know.
+  const int at = normalize_axis(axis, table.rank());
+  for (int k = 0; k < table.rank(); ++k) {
+    if (k != at && !(indices.dim(k) == 1 && table.dim(k) == list.dim(k))) return list;
+  }
+  return gather(table, expand(as_vector(indices), slice(list_shape, 0, at, at + 1)), at);
 }
 
 Value scatter_broadcast(Value table, Value indices, Value list, int64_t axis, Combine combine) {

@@ -1,9 +1,12 @@
 """Gathers that feed sums. Each check runs with and without the rewrites."""
 
+import os
+
 import numpy as np
 import pytest
 
-from support import Const, Op, Text, assert_close, random
+import tenon
+from support import Const, Op, Text, assert_close, cli, random
 
 NODES = 7
 SUMS = {
@@ -20,7 +23,7 @@ def edges(count, nodes=NODES):
 
 
 def propagation(spelling, x, sources, targets, weights):
-    model = f"""g (float[N, F] x, int64[E] sources, int64[E, 1] targets, float[E, 1] weights) => (float[?, ?] y) {{
+    model = f"""g (float[N, F] x, int64[E] sources, int64[T, 1] targets, float[W, 1] weights) => (float[?, ?] y) {{
         rows = Gather(x, sources)
         messages = Mul(weights, rows)
         {SUMS[spelling]}
@@ -35,6 +38,24 @@ def test_gather_scale_and_scatter(spelling, count, width):
     expected = x.astype(float)
     np.add.at(expected, targets, weights * x[sources])
     propagation(spelling, x, sources, targets, weights).check(expected)
+
+
+@pytest.mark.parametrize(("source_count", "weight_count"), [(1, 5), (5, 1)])
+def test_a_lone_source_or_weight_broadcasts(source_count, weight_count):
+    x, sources, targets, weights = random(NODES, 3), edges(source_count), edges(5), random(weight_count, 1)
+    expected = x.astype(float)
+    np.add.at(expected, targets, weights * x[sources])
+    propagation("ScatterND", x, sources, targets, weights).check(expected)
+
+
+@pytest.mark.parametrize("spelling", SUMS)
+def test_both_passes_fuse(spelling, tmp_path):
+    case = propagation(spelling, random(NODES, 4), edges(9), edges(9), random(9, 1))
+    (tmp_path / "model.onnx").write_bytes(tenon.grad(case.model, ["y"], ["x", "weights"]))
+    np.savez(tmp_path / "in.npz", **case.feed, **{"y.grad": random(NODES, 4)})
+    log = cli("run", "model.onnx", "-i", "in.npz", cwd=tmp_path, env=os.environ | {"SPDLOG_LEVEL": "debug"}).stderr
+    assert log.count("sum over edges") == 2, log
+    assert log.count("dot products over edges") == 1, log
 
 
 @pytest.mark.parametrize("spelling", SUMS)

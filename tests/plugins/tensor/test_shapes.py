@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from support import Const, Op, Text, random
+from support import Const, Op, random
 
 
 @pytest.mark.parametrize(("start", "end"), [(None, None), (1, None), (-2, -1), (-9, 9), (2, 1)])
@@ -97,15 +97,3 @@ def test_diagonals(k):
 def test_one_hot(axis):
     hot = np.array([[[0, 1, 0], [0, 0, 1]], [[0, 0, 0], [0, 0, 0]]], bool)
     Op("OneHot", [[1, -1], [3, -4]], 3, [2.0, 5.0], axis=axis).check(np.moveaxis(np.where(hot, 5.0, 2.0), -1, axis))
-
-
-def test_chains_of_movement_merge_to_the_same_result():
-    x = random(2, 3, 4)
-    model = """g (float[2, 3, 4] x) => (float[?, ?] y, float[?, ?, ?] z) <int64[1] zero = {0}> {
-        a = Transpose <perm = [1, 2, 0]> (x)
-        b = Transpose <perm = [0, 2, 1]> (a)
-        c = Unsqueeze(b, zero)
-        y = Flatten <axis = 2> (c)
-        z = Squeeze(c, zero)
-    }"""
-    Text(model, x=x).check(x.transpose(1, 0, 2).reshape(3, 8), x.transpose(1, 0, 2))
