@@ -63,6 +63,10 @@ Ints moved_axes(Ints axes, int rank) {
 Value channels_last_operand(Value x, int rank) {
   if (!x.has_rank() || x.rank() > rank) return {};
   if (x.rank() == rank && channels_last_source(x)) return channels_last_source(x);
+  for (const Node& reader : x.consumers()) {
+    if (reader.is("Transpose") && reader.attribute_or("perm", Ints()) == channels_last_order(rank))
+      return reader.output(0);
+  }
   const Dims dims = Dims::filled(rank - x.rank(), 1).append(x.dims());
   if (dims.product() == 1) return x;
   if (!x.constant() && dims.product(2) != 1) return {};

@@ -143,6 +143,9 @@ class Interpolator {
   bool crops() const { return transform_ == "tf_crop_and_resize"; }
 
   Matrix matrix(int64_t length, Target target, double start, double end) const {
+    constexpr int64_t max_rows = 1 << 28;  // the matrix alone would take gigabytes
+    require(target.length.raw() <= max_rows, "an axis would be resized to ", target.length, ", but the limit is ",
+            max_rows);
     Matrix made{length};
     const auto last = static_cast<double>(length - 1);
     for (int64_t row = 0; row < target.length.raw(); ++row) {

@@ -89,6 +89,7 @@ def test_refusals():
     Op("Resize", x, None, [1.0, 2.0]).refuses("2 elements", "4 axes")
     Op("Resize", x, None, [1.0, 1.0, -2.0, 1.0]).refuses("positive", "-2")
     Op("Resize", x, None, None, [1, 1, -2, 1]).refuses("negative", "-2")
+    Op("Resize", x, None, None, [1, 1, 1, 2**40]).refuses(str(2**40))
     Op("Resize", x, None, None, [3, 3], axes=[2, -2]).refuses("repeats axis 2")
     Op("Resize", x, None, None, [1, 1, 3, 3], mode="area").refuses("mode", "area")
     Op("GridSample", x, random(1, 2, 2, 3)).refuses("grid", "2 coordinates")
