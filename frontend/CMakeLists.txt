@@ -1,5 +1,4 @@
 find_package(nlohmann_json 3.7 REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(ZLIB REQUIRED)
 # Debian 12's CMake package for libzip names programs that it does not install.
 find_package(PkgConfig REQUIRED)
@@ -14,7 +13,9 @@ add_library(Tenon::frontend ALIAS tenon_frontend)
 set_target_properties(tenon_frontend PROPERTIES EXPORT_NAME frontend)
 target_include_directories(tenon_frontend PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(tenon_frontend PUBLIC tenon_core
-                      PRIVATE OpenMP::OpenMP_CXX nlohmann_json::nlohmann_json PkgConfig::libzip ZLIB::ZLIB)
+                      PRIVATE nlohmann_json::nlohmann_json PkgConfig::libzip ZLIB::ZLIB)
+
+target_compile_options(tenon_frontend PRIVATE -ftree-vectorize)  # for converting batches
 
 add_subdirectory(cli)
 if(TENON_PYTHON)

@@ -7,13 +7,13 @@
 namespace tenon {
 namespace {
 
-using Bindings = std::vector<std::pair<const std::string*, const ir::Value*>>;
+using TypeBindings = std::vector<std::pair<const std::string*, const ir::Value*>>;
 
 bool is_variadic(const std::vector<Parameter>& parameters) {
   return !parameters.empty() && parameters.back().has(TENON_PARAM_VARIADIC);
 }
 
-const ir::Value* bound(const Bindings& bindings, const Parameter& parameter) {
+const ir::Value* bound(const TypeBindings& bindings, const Parameter& parameter) {
   for (const auto& [variable, value] : bindings) {
     if (*variable == parameter.type_variable) return value;
   }
@@ -43,7 +43,7 @@ void check_attributes(const ir::Node& node) {
   }
 }
 
-void check_input(const Parameter& parameter, const ir::Value& value, Bindings& bindings) {
+void check_input(const Parameter& parameter, const ir::Value& value, TypeBindings& bindings) {
   const Tensor& type = value.type;
   if (!parameter.has(TENON_PARAM_ANY_KIND)) {
     const bool wants_sequence = parameter.has(TENON_PARAM_SEQUENCE);
@@ -79,7 +79,7 @@ void check_signature(const ir::Node& node) {
 std::vector<Tensor> check_against_schema(const ir::Node& node) {
   const OpEntry& op = *node.op;
   check_signature(node);
-  Bindings bindings;
+  TypeBindings bindings;
   for (size_t i = 0; i < node.input_count; ++i) {
     if (node.inputs[i] != nullptr) check_input(op.input(i), *node.inputs[i], bindings);
   }

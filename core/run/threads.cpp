@@ -130,6 +130,14 @@ ThreadScope::~ThreadScope() {
   thread_limit = outer_threads_;
 }
 
+void share_work(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
+  using Body = std::function<void(int64_t, int64_t)>;
+  const auto range = [](void* user, int64_t begin, int64_t end, int32_t /*thread*/) {
+    return guarded([&] { (*static_cast<const Body*>(user))(begin, end); });
+  };
+  check(parallel_for(count, grain, range, const_cast<Body*>(&body)));
+}
+
 void serve_threads(TenonHost& table) {
   table.thread_count = [] { return thread_limit; };
   table.parallel_for = parallel_for;

@@ -1,6 +1,9 @@
 // The threads that kernels get.
 #pragma once
 
+#include <cstdint>
+#include <functional>
+
 namespace tenon {
 
 inline constexpr int max_threads = 1024;
@@ -20,5 +23,8 @@ class ThreadScope {
   int outer_threads_;
   unsigned long outer_float_mode_;
 };
+
+/// The parallel_for that kernels have, for the runtime's own work.
+void share_work(int64_t count, int64_t grain, const std::function<void(int64_t begin, int64_t end)>& body);
 
 }  // namespace tenon

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <random>
 
+#include "core/run/threads.hpp"
 #include "core/session/compilation.hpp"
 #include "core/support/text.hpp"
 #include "tenon/arrays.hpp"
@@ -11,14 +12,13 @@
 namespace tenon {
 namespace {
 
-/// A smaller batch is copied sooner than threads start.
-constexpr size_t least_parallel_bytes = 64 << 10;
+/// Less is copied sooner than another thread begins.
+constexpr int64_t least_parallel_bytes = 32 << 10;
 
 using Copy = void (*)(const std::byte* from, std::byte* to, int64_t count);
 
 template <class From, class To>
 void copy_as(const std::byte* from, std::byte* to, int64_t count) {
-#pragma omp simd
   for (int64_t i = 0; i < count; ++i) {
     reinterpret_cast<To*>(to)[i] = static_cast<To>(reinterpret_cast<const From*>(from)[i]);
   }
@@ -145,18 +145,21 @@ Tensor Batches::take(Column& column, std::span<const int64_t> samples) const {
 
   const int64_t from_bytes = block_size * size_of(array.dtype());
   const int64_t to_bytes = block_size * size_of(column.buffer.dtype());
-#pragma omp parallel for num_threads(threads_) if (column.buffer.bytes() >= least_parallel_bytes)
-  for (int64_t i = 0; i < count; ++i) {
-    for (int64_t block = 0; block < blocks; ++block) {
-      const std::byte* from = array.raw() + (samples[i] * blocks + block) * from_bytes;
-      std::byte* to = column.buffer.raw() + (block * count + i) * to_bytes;
-      if (convert) {
-        convert(from, to, block_size);
-      } else {
-        std::memcpy(to, from, to_bytes);
+  const ThreadScope scope(threads_);
+  const int64_t grain = ceil_div(least_parallel_bytes, blocks * to_bytes);
+  share_work(count, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      for (int64_t block = 0; block < blocks; ++block) {
+        const std::byte* from = array.raw() + (samples[i] * blocks + block) * from_bytes;
+        std::byte* to = column.buffer.raw() + (block * count + i) * to_bytes;
+        if (convert) {
+          convert(from, to, block_size);
+        } else {
+          std::memcpy(to, from, to_bytes);
+        }
       }
     }
-  }
+  });
   return column.buffer;
 }
 
