@@ -63,9 +63,9 @@ int main(int argc, char** argv) try {
   training.loss = tenon::Setting::map({{"output", "loss"}});
   training.optimizer = tenon::Setting::map({{"type", "adam"}, {"lr", 0.02}});
   tenon::TrainingSession session(build(random), {}, training);
-  for (int step = 1; step <= 300; ++step) {
+  for (int step = 1; step <= 1000; ++step) {
     const double loss = session.step(make_batch(random));
-    if (step % 50 == 0) std::printf("step %d: loss %.3f\n", step, loss);
+    if (step % 200 == 0) std::printf("step %d: loss %.3f\n", step, loss);
   }
   session.model().save(argc > 1 ? argv[1] : "lstm_classifier.onnx");
 } catch (const tenon::Error& error) {

@@ -41,11 +41,11 @@ def build() -> tenon.Builder:
 
 def main(path: str = "lstm_classifier.onnx") -> None:
     session = tenon.TrainingSession(build(), loss={"output": "loss"}, optimizer={"type": "adam", "lr": 0.02})
-    for step in range(1, 301):
+    for step in range(1, 1001):
         x = normal(LENGTH, BATCH_SIZE, 1, deviation=1)
         first, second = np.split(x[..., 0], 2)
         loss = session.step({"x": x, "label": (first.sum(0) > second.sum(0)).astype(np.int32)})
-        if step % 50 == 0:
+        if step % 200 == 0:
             print(f"step {step}: loss {loss:.3f}")
     session.save(path)
 
