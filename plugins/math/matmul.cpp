@@ -99,6 +99,20 @@ Values expand_gemm(Rule& r) {
   return cast(sum, dtype);
 }
 
+Dims transposed_dims(const Infer& c, int i, const char* flag) {
+  Dims dims = c.input(i).dims();
+  require(dims.size() >= 2, "input ", i, " has the shape ", dims, ", but matrices are expected");
+  if (c.attribute<bool>(flag)) std::swap(dims[-1], dims[-2]);
+  return dims;
+}
+
+Values expand_transposed_matmul(Rule& r) {
+  const auto operand = [&](int i, const char* flag) {
+    return r.attribute<bool>(flag) ? transpose_matrices(r.input(i)) : r.input(i);
+  };
+  return matmul(operand(0, "transA"), operand(1, "transB"));
+}
+
 Op define_gemm(const Pack& pack, int since) {
   return pack.op("Gemm", since)
       .doc("alpha A B + beta C, where A and B may be transposed first.")
@@ -130,6 +144,17 @@ TENON_OPS(pack) {
       .kernel(DType::float32, prepare_matmul<float>)
       .kernel(DType::float64, prepare_matmul<double>)
       .kernel(DType::int64 | DType::uint64, prepare_integer_matmul);
+
+  pack.op("ai.tenon", "TransposedMatMul", 1)
+      .doc("MatMul of matrices that may be stored transposed, for devices whose products read either form.")
+      .type("T", floats)
+      .input("A", "T")
+      .input("B", "T")
+      .output("Y", "T")
+      .attribute("transA", 0)
+      .attribute("transB", 0)
+      .shape([](Infer& c) { c.set(0, product_dims(transposed_dims(c, 0, "transA"), transposed_dims(c, 1, "transB"))); })
+      .expansion(expand_transposed_matmul);
 
   define_gemm(pack, 6).attribute("broadcast", 0);
   define_gemm(pack, 7);

@@ -1,0 +1,56 @@
+# Two packs from one source. Neither links its vendor's libraries: they are opened when a session asks for the device.
+
+# The kernels' text becomes the list of {name, text} that programs.cpp includes.
+file(GLOB kernel_files CONFIGURE_DEPENDS kernels/*)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${kernel_files})
+foreach(path ${kernel_files})
+  cmake_path(GET path FILENAME name)
+  file(READ ${path} content)
+  string(APPEND entries "{\"${name}\", R\"source(${content})source\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT kernel_files.inc CONTENT "@entries@" @ONLY)
+
+function(gpu_objects target)
+  add_library(${target} OBJECT ${ARGN})
+  target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+  target_link_libraries(${target} PUBLIC Tenon::sdk ${CMAKE_DL_LIBS})
+  set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+endfunction()
+
+function(gpu_pack name)
+  tenon_add_pack(tenon_${name} NAME ${name} SOURCES ${ARGN})
+  target_link_libraries(tenon_${name} PRIVATE tenon_gpu_programs tenon_gpu_ops)
+  set_target_properties(tenon_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tenon/plugins)
+  add_dependencies(tenon_runtime tenon_${name})
+endfunction()
+
+find_path(OPENCL_HEADERS CL/cl.h)
+find_path(CLBLAST_HEADERS clblast_c.h)
+find_path(CUDA_HEADERS nvrtc.h HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES include)
+find_path(CUDNN_HEADERS cudnn.h HINTS ${CUDA_HEADERS})
+if(NOT (OPENCL_HEADERS AND CLBLAST_HEADERS) AND NOT CUDA_HEADERS)
+  message(STATUS "Neither OpenCL with CLBlast nor CUDA was found, so there is no GPU pack")
+  return()
+endif()
+
+# This code only plans and launches work, so a quick build is worth more than the last of the optimizer.
+string(REPLACE "-O2" "-O1" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+file(GLOB op_sources CONFIGURE_DEPENDS ops/*.cpp)
+gpu_objects(tenon_gpu_programs programs.cpp library.cpp)
+gpu_objects(tenon_gpu_ops stream.cpp launch.cpp ${op_sources})
+
+if(OPENCL_HEADERS AND CLBLAST_HEADERS)
+  gpu_pack(opencl opencl/device.cpp)
+  target_include_directories(tenon_opencl SYSTEM PRIVATE ${OPENCL_HEADERS} ${CLBLAST_HEADERS})
+endif()
+
+if(CUDA_HEADERS)
+  gpu_objects(tenon_gpu_nvrtc cuda/compiler.cpp)
+  target_include_directories(tenon_gpu_nvrtc SYSTEM PUBLIC ${CUDA_HEADERS})
+  gpu_pack(cuda cuda/device.cpp)
+  target_link_libraries(tenon_cuda PRIVATE tenon_gpu_nvrtc)
+  if(CUDNN_HEADERS)
+    target_sources(tenon_cuda PRIVATE cuda/convolution.cpp)
+    target_include_directories(tenon_cuda SYSTEM PRIVATE ${CUDNN_HEADERS})
+  endif()
+endif()

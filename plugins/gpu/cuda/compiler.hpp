@@ -1,0 +1,19 @@
+// Compiling programs with NVRTC, which needs no GPU.
+#pragma once
+
+#include <string>
+
+#include "plugins/gpu/library.hpp"
+
+namespace tenon::gpu {
+
+/// One of the toolkit's libraries, from the loader's path or else from the toolkit's folder.
+Library toolkit_library(const char* what, const std::string& name, int version);
+
+/// An image that the driver can load on a GPU of that compute capability, such as 90.
+std::string compile_for_cuda(const std::string& source, int capability);
+
+/// The same, from the folder $XDG_CACHE_HOME/tenon/cuda if it was compiled before.
+std::string cached_for_cuda(const std::string& source, int capability);
+
+}  // namespace tenon::gpu

@@ -1,0 +1,226 @@
+#include "plugins/gpu/cuda/device.hpp"
+
+#include <array>
+#include <mutex>
+
+#include "plugins/gpu/cuda/compiler.hpp"
+#include "tenon/pack.hpp"
+
+namespace tenon::gpu {
+namespace {
+
+/// What cuBLAS's manual recommends for the newest GPUs. With a workspace, it allocates nothing in a recorded step.
+constexpr size_t blas_workspace_bytes = size_t{32} << 20;
+
+const Library& driver() {
+  static const Library library("NVIDIA's driver", {"libcuda.so.1"});
+  return library;
+}
+
+const Library& cublas() {
+  static const Library library = toolkit_library("the CUDA toolkit's cuBLAS", "cublas", CUBLAS_VER_MAJOR);
+  return library;
+}
+
+void check(CUresult status, const char* function) {
+  if (status == CUDA_SUCCESS) return;
+  const char* reason = nullptr;
+  TENON_IMPORT(driver, cuGetErrorString)(status, &reason);
+  fail(function, " failed with the status ", static_cast<int>(status), ": ", reason != nullptr ? reason : "unknown");
+}
+
+void check(cublasStatus_t status, const char* function) {
+  if (status != CUBLAS_STATUS_SUCCESS) fail(function, " failed: ", TENON_IMPORT(cublas, cublasGetStatusString)(status));
+}
+
+#define CU(function, ...) check(TENON_IMPORT(driver, function)(__VA_ARGS__), #function)
+#define CUBLAS(function, ...) check(TENON_IMPORT(cublas, function)(__VA_ARGS__), #function)
+
+CUdeviceptr number(DevicePointer pointer) { return reinterpret_cast<CUdeviceptr>(address(pointer)); }
+
+}  // namespace
+
+/// What all streams of one GPU share. It lasts as long as the process.
+class Gpu {
+ public:
+  static Gpu& numbered(int index) {
+    static std::mutex mutex;
+    static auto* const opened = new std::map<int, Gpu>;
+    const std::scoped_lock lock(mutex);
+    return opened->try_emplace(index, index).first->second;
+  }
+
+  explicit Gpu(int index) {
+    CU(cuInit, 0);
+    int count = 0;
+    CU(cuDeviceGetCount, &count);
+    require(index < count, "there is no number ", index, " among ", count, " NVIDIA GPUs");
+    CUdevice device = 0;
+    CU(cuDeviceGet, &device, index);
+    int major = 0;
+    int minor = 0;
+    CU(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
+    CU(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
+    capability_ = 10 * major + minor;
+    // The primary context is the one that cuBLAS, cuDNN and other frameworks in the process use.
+    CU(cuDevicePrimaryCtxRetain, &context, device);
+  }
+
+  CUmodule program(std::string_view file, DType type) {
+    const std::scoped_lock lock(mutex_);
+    CUmodule& found = programs_[{file, type}];
+    if (found != nullptr) return found;
+    const std::string image = cached_for_cuda(program_source(file, type, Dialect::cuda), capability_);
+    CUmodule loaded = nullptr;
+    CU(cuModuleLoadData, &loaded, image.data());
+    return found = loaded;
+  }
+
+  /// For a deleter, which has no one to report to.
+  template <class Handle>
+  auto deleter(CUresult (*destroy)(Handle)) const {
+    return [destroy, context = context](auto* handle) {
+      TENON_IMPORT(driver, cuCtxSetCurrent)(context);
+      destroy(reinterpret_cast<Handle>(handle));
+    };
+  }
+
+  CUcontext context = nullptr;
+
+ private:
+  int capability_ = 0;
+  std::mutex mutex_;
+  std::map<std::pair<std::string_view, DType>, CUmodule> programs_;
+};
+
+CudaStream::CudaStream(int index) : gpu_(Gpu::numbered(index)) {
+  CU(cuCtxSetCurrent, gpu_.context);
+  CUstream made = nullptr;
+  CU(cuStreamCreate, &made, CU_STREAM_NON_BLOCKING);
+  stream_ = {made, gpu_.deleter(TENON_IMPORT(driver, cuStreamDestroy))};
+  fault_memory_ = allocate_owned(sizeof(Fault));
+  fault_ = {fault_memory_.get()};
+  clear_fault();
+}
+
+CudaStream::~CudaStream() {
+  TENON_IMPORT(driver, cuCtxSetCurrent)(gpu_.context);
+  TENON_IMPORT(driver, cuStreamSynchronize)(stream_.get());
+  cudnn.reset();
+}
+
+CUstream CudaStream::enter() const {
+  CU(cuCtxSetCurrent, gpu_.context);
+  return stream_.get();
+}
+
+void* CudaStream::allocate(size_t bytes) {
+  enter();
+  CUdeviceptr memory = 0;
+  const CUresult status = TENON_IMPORT(driver, cuMemAlloc)(&memory, bytes);
+  if (status == CUDA_ERROR_OUT_OF_MEMORY) {
+    size_t available = 0;
+    size_t total = 0;
+    CU(cuMemGetInfo, &available, &total);
+    fail("it is out of memory: ", available, " of its ", total, " bytes are free");
+  }
+  check(status, "cuMemAlloc");
+  return reinterpret_cast<void*>(memory);
+}
+
+Owned<void*> CudaStream::allocate_owned(size_t bytes) {
+  return {allocate(bytes), gpu_.deleter(TENON_IMPORT(driver, cuMemFree))};
+}
+
+void CudaStream::release(void* memory) {
+  CU(cuStreamSynchronize, enter());
+  CU(cuMemFree, number({memory}));
+}
+
+// The driver has staged pageable memory when this returns. Memory that a caller has pinned is read later, but before
+// the run that uploads it ends, which waits for the stream.
+void CudaStream::upload(const void* from, DevicePointer to, size_t bytes) {
+  if (bytes > 0) CU(cuMemcpyHtoDAsync, number(to), from, bytes, enter());
+}
+
+void CudaStream::read(DevicePointer from, void* to, size_t bytes) {
+  if (bytes > 0) CU(cuMemcpyDtoHAsync, to, number(from), bytes, enter());
+  CU(cuStreamSynchronize, enter());
+}
+
+void CudaStream::copy(DevicePointer from, DevicePointer to, size_t bytes) {
+  if (bytes > 0 && number(from) != number(to)) CU(cuMemcpyDtoDAsync, number(to), number(from), bytes, enter());
+}
+
+void* CudaStream::load(const KernelSource& kernel, DType type) {
+  enter();
+  CUfunction function = nullptr;
+  CU(cuModuleGetFunction, &function, gpu_.program(kernel.file, type), kernel.name.c_str());
+  return function;
+}
+
+void CudaStream::launch(void* function, int64_t groups, std::span<const Slot> arguments) {
+  std::array<void*, most_parameters> addresses{};
+  std::array<void*, most_parameters> values{};
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i].is_address()) addresses[i] = address(*static_cast<const DevicePointer*>(arguments[i].data));
+    values[i] = arguments[i].is_address() ? &addresses[i] : const_cast<void*>(arguments[i].data);
+  }
+  CU(cuLaunchKernel, static_cast<CUfunction>(function), groups, 1, 1, GROUP, 1, 1, 0, enter(), values.data(), nullptr);
+}
+
+// The default mode of cuBLAS does not round float32 to TF32.
+cublasHandle_t CudaStream::blas() {
+  CUstream stream = enter();
+  if (blas_) return blas_.get();
+  cublasHandle_t handle = nullptr;
+  CUBLAS(cublasCreate, &handle);
+  Owned<cublasHandle_t> made(handle, TENON_IMPORT(cublas, cublasDestroy));
+  blas_workspace_ = allocate_owned(blas_workspace_bytes);
+  CUBLAS(cublasSetStream, handle, stream);  // this resets the workspace, and so comes first
+  CUBLAS(cublasSetWorkspace, handle, blas_workspace_.get(), blas_workspace_bytes);
+  return (blas_ = std::move(made)).get();
+}
+
+// cuBLAS is column-major, and so sees each matrix transposed: it computes c' = b' a'.
+void CudaStream::multiply(const Products& p, Array a, Array b, Array c) {
+  const auto order = [](const Products::Operand& x) { return x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
+  const auto run = [&]<class T>(auto gemm, T one) {
+    const T zero = 0;
+    const auto elements = [](Array x) { return static_cast<T*>(address(x.pointer)); };
+    check(gemm(blas(), order(p.b), order(p.a), p.n, p.m, p.k, &one, elements(b), p.b.row_stride, p.b.batch_stride,
+               elements(a), p.a.row_stride, p.a.batch_stride, &zero, elements(c), p.n, p.m * p.n, p.batch),
+          "cuBLAS's gemmStridedBatched");
+  };
+  if (c.dtype == DType::float32) return run(TENON_IMPORT(cublas, cublasSgemmStridedBatched), 1.0F);
+  run(TENON_IMPORT(cublas, cublasDgemmStridedBatched), 1.0);
+}
+
+// Other threads may go on using CUDA while this one records.
+Owned<CUgraphExec> CudaStream::record(const std::function<void()>& work) {
+  CU(cuStreamBeginCapture, enter(), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+  std::exception_ptr failure;
+  try {
+    work();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  CUgraph graph = nullptr;
+  const CUresult status = TENON_IMPORT(driver, cuStreamEndCapture)(stream_.get(), &graph);
+  const Owned<CUgraph> owner(graph, gpu_.deleter(TENON_IMPORT(driver, cuGraphDestroy)));
+  if (failure) std::rethrow_exception(failure);
+  check(status, "cuStreamEndCapture");
+  CUgraphExec made = nullptr;
+  CU(cuGraphInstantiateWithFlags, &made, graph, 0);
+  return {made, gpu_.deleter(TENON_IMPORT(driver, cuGraphExecDestroy))};
+}
+
+void CudaStream::replay(const Owned<CUgraphExec>& graph) { CU(cuGraphLaunch, graph.get(), enter()); }
+
+const char* const device_name = "cuda";
+
+Stream& as_stream(void* handle) { return *static_cast<CudaStream*>(handle); }
+
+TENON_OPS(pack) { pack.device<CudaStream>(device_name); }
+
+}  // namespace tenon::gpu
