@@ -284,13 +284,33 @@ class Attention {
 
 Value logical_input(const Rule& r, Operand i) { return transpose(r.input(i), order_of(r, i, r.input(query).rank())); }
 
-Values expand_attention(Rule& r) {
-  const int rank = r.input(query).rank();
+Value probabilities(const Rule& r) {
   const Value scores = scaled_scores(logical_input(r, query), logical_input(r, key), r.attribute<double>("scale"));
   Value masked = r.input(mask) ? scores + r.input(mask) : scores;
   if (r.attribute<bool>("is_causal")) masked = hide_future(masked, scalar(DType::int64, 0));
-  const Value y = emit("MatMul", {emit("Softmax", {masked}), logical_input(r, value)});
-  return transpose(y, inverse_order(order_of(r, result, rank)));
+  return emit("Softmax", {masked});
+}
+
+Value stored_form(const Rule& r, Operand i, Value x) {
+  return transpose(x, inverse_order(order_of(r, i, r.input(query).rank())));
+}
+
+Values expand_attention(Rule& r) {
+  return stored_form(r, result, emit("MatMul", {probabilities(r), logical_input(r, value)}));
+}
+
+Values expand_attention_gradient(Rule& r) {
+  const auto product = [](Value a, Value b, bool a_transposed, bool b_transposed) {
+    return emit("ai.tenon.TransposedMatMul", {a, b}, {{"transA", a_transposed}, {"transB", b_transposed}});
+  };
+  const auto scale = r.attribute<double>("scale");
+  const Value dy = logical_input(r, result);
+  const Value p = probabilities(r);
+  const Value dp = product(dy, logical_input(r, value), false, true);
+  const Value ds = emit("ai.tenon.SoftmaxGrad", {expand(p, shape_of(dp)), dp});
+  return {stored_form(r, query, product(ds, logical_input(r, key), false, false) * scale),
+          stored_form(r, key, product(ds, logical_input(r, query), true, false) * scale),
+          stored_form(r, value, product(p, dy, true, false)), ds};
 }
 
 Op attention_schema(const Pack& pack, const char* name) {
@@ -335,6 +355,7 @@ TENON_OPS(pack) {
         for (const Operand i : {query, key, value, mask}) c.set(i, stored_dims(c, i));
         c.expect(result, "dY", stored_dims(c, result));
       })
+      .expansion(expand_attention_gradient)
       .kernel<float>(
           [](Prepare& p) -> Run { return [attention = Attention(p, true)](Call& call) { attention.backward(call); }; });
 }
