@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/device/device.hpp"
+#include "core/packs/host.hpp"
 #include "core/run/profile.hpp"
 #include "core/support/text.hpp"
 
@@ -77,7 +78,12 @@ std::vector<Tensor> Plan::run(std::span<const Tensor* const> feeds, uint64_t key
     if (dynamic_[v]) tensors_[v] = *feeds[v];
   }
 
-  run_segments();
+  try {
+    run_segments();
+  } catch (const Error&) {
+    if (program_.device() != nullptr) blame_step(feeds);
+    throw;
+  }
 
   for (size_t i = 0; i < results.size(); ++i) {
     const int v = program_.outputs[i];
@@ -121,6 +127,28 @@ void Plan::run_steps(size_t first, size_t last) {
     };
     const auto place = [&] { return describe(node) + describe_inputs(node, step->call.operands); };
     within(place, [&] { profile == nullptr ? run_step(*step) : record(*profile, node, run_and_wait); });
+  }
+}
+
+/// A device reports a kernel's error only when the host next waits for it. So after a failure, the steps run again with
+/// a wait after each, for the error to name its node. That stops at a step that must not be repeated.
+void Plan::blame_step(std::span<const Tensor* const> feeds) {
+  guarded([&] { program_.device()->synchronize(); });  // the next run must not meet an error that is still pending
+  if (std::find(dynamic_.begin(), dynamic_.begin() + std::ssize(feeds), true) != dynamic_.begin() + std::ssize(feeds))
+    return;
+  const auto is_variable = [&](const TenonTensor* made) {
+    const auto is_made = [&](const Tensor* feed) { return feed->raw() == made->data; };
+    return made != nullptr && made->data != nullptr && std::any_of(feeds.begin(), feeds.end(), is_made);
+  };
+  for (size_t i = 0; i < steps_.size(); ++i) {
+    const Call& call = steps_[i]->call;
+    const ir::Node& node = call.graph_node();
+    if (node.has(TENON_OP_SIDE_EFFECT | TENON_OP_COLLECTIVE) || node.has_bodies() ||
+        std::any_of(call.outputs, call.outputs + call.output_count, is_variable)) {
+      return;
+    }
+    run_steps(i, i + 1);
+    within([&] { return describe(node); }, [&] { program_.device()->synchronize(); });
   }
 }
 

@@ -65,6 +65,7 @@ class Plan {
   void bind(const Block& block, const Tensor& memory, size_t offset = 0);
   void run_steps(size_t first, size_t last);
   void run_segments();
+  void blame_step(std::span<const Tensor* const> feeds);
   void run_step(Step& step);
   void refresh(Step& step);
   void apply_updates(std::span<const Tensor* const> feeds);
