@@ -5,10 +5,16 @@ include(GoogleTest)
 string(REPLACE "-O2" "-O0" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
+list(FILTER sources EXCLUDE REGEX "/plugins/gpu/")
 add_executable(tenon_tests ${sources})
 target_link_libraries(tenon_tests PRIVATE tenon_frontend GTest::gmock GTest::gtest_main)
 add_dependencies(tenon_tests tenon_runtime)
 gtest_discover_tests(tenon_tests DISCOVERY_MODE PRE_TEST)
+
+if(TARGET tenon_gpu_nvrtc)
+  target_sources(tenon_tests PRIVATE plugins/gpu/nvrtc_test.cpp)
+  target_link_libraries(tenon_tests PRIVATE tenon_gpu_nvrtc tenon_gpu_programs)
+endif()
 
 # Each file in packs/ is a pack of its own, in a folder of its own: build/tests/packs/<name>/<name>.so.
 file(GLOB packs CONFIGURE_DEPENDS packs/*.cpp packs/*.c)

@@ -4,6 +4,15 @@ from support import ops
 from support.training import Project
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", help="run the op tests on this device instead of the CPU")
+
+
+def pytest_configure(config):
+    if device := config.getoption("device"):
+        ops.DEFAULT_OPTIONS["device"] = device
+
+
 @pytest.fixture(autouse=True)
 def seeded(request):
     ops.reseed(request.node.name)

@@ -31,6 +31,9 @@ STEP = 1e-6
 # A larger input is differenced along this many random directions instead of element by element.
 MAX_DIRECTIONS = 24
 
+# What every session gets, unless a test says otherwise; pytest's --device goes here.
+DEFAULT_OPTIONS = {}
+
 _generator = np.random.default_rng(0)
 
 
@@ -126,7 +129,7 @@ class Case:
         self.options = options or {}
 
     def _session(self, model, **options):
-        return tenon.InferenceSession(model, **self.options | options)
+        return tenon.InferenceSession(model, **DEFAULT_OPTIONS | self.options | options)
 
     def _operands(self):
         return {tensor.name: numpy_helper.to_array(tensor) for tensor in self.model.graph.initializer} | self.feed

@@ -20,19 +20,20 @@ DEVICE Activated activated(T value, T slope) {
   return y;
 }
 
+// Unlike y (1 - y), it does not cancel where the gate is saturated.
+DEVICE T sigmoid_slope(T x) {
+  const T small = exp(-fabs(x));
+  return small / ((1 + small) * (1 + small));
+}
+
 DEVICE Activated evaluate(Activation f, T x) {
   const T alpha = (T)f.alpha;
   const T beta = (T)f.beta;
   switch (f.kind) {
-    case activation_sigmoid: {
-      const T y = sigmoid(x);
-      return activated(y, y - y * y);
-    }
+    case activation_sigmoid: return activated(sigmoid(x), sigmoid_slope(x));
     case activation_tanh:
-    case activation_scaled_tanh: {  // alpha and beta are 1 for the first
-      const T y = tanh(beta * x);
-      return activated(alpha * y, alpha * beta * (1 - y * y));
-    }
+    case activation_scaled_tanh:  // alpha and beta are 1 for the first
+      return activated(alpha * tanh(beta * x), 4 * alpha * beta * sigmoid_slope(2 * beta * x));
     case activation_relu: return activated(x < 0 ? 0 : x, x > 0);
     case activation_affine: return activated(alpha * x + beta, alpha);
     case activation_leaky_relu: return x > 0 ? activated(x, 1) : activated(alpha * x, alpha);
