@@ -58,6 +58,7 @@ Replicas join_for_training(const ir::Model& model, const SessionOptions& options
   replicas.agree({{"the model's checksum", to_text(checksum.value())},
                   {"seed", to_text(options.seed)},
                   {"optimize", options.optimize ? "true" : "false"},
+                  {"precision", options.mixed_precision ? "bf16" : "fp32"},
                   {"train.loss", written(training.loss)},
                   {"train.optimizer", written(training.optimizer)},
                   {"train.init", written(training.init)},

@@ -37,7 +37,20 @@ Grouping read_grouping(const ir::Model& model, const std::string& name, int repl
   return {type == orthogonal ? static_cast<int>(replicas / size) : 1, static_cast<int>(size)};
 }
 
+const ir::Value* first_grouped(const ir::Model& model) {
+  for (const ir::Value* value : model.graph->initializers) {
+    if (type_of(model, value->name) != all_replicas) return value;
+  }
+  return nullptr;
+}
+
 }  // namespace
+
+void refuse_groups(const ir::Model& model) {
+  if (const ir::Value* value = first_grouped(model)) {
+    fail("'", value->name, "' may differ between groups of replicas, so its shape is known only in a run");
+  }
+}
 
 std::map<std::string, Grouping> keep_own_groups(ir::Model& model, const Replicas& replicas) {
   std::map<std::string, Grouping> groupings;
@@ -52,9 +65,7 @@ std::map<std::string, Grouping> keep_own_groups(ir::Model& model, const Replicas
 }
 
 Model with_own_groups(const Model& model, const SessionOptions& options) {
-  const std::vector<ir::Value*>& initializers = model.ir().graph->initializers;
-  const auto is_shared = [&](const ir::Value* value) { return type_of(model.ir(), value->name) == all_replicas; };
-  if (std::all_of(initializers.begin(), initializers.end(), is_shared)) return model;
+  if (first_grouped(model.ir()) == nullptr) return model;
   const auto own = std::make_shared<ir::Model>(model.ir());
   own->graph = ir::clone(*own->graph);
   keep_own_groups(*own, Replicas::join(options));

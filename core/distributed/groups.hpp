@@ -33,6 +33,9 @@ std::map<std::string, Grouping> keep_own_groups(ir::Model& model, const Replicas
 /// The same for a model that may be shared, among the replicas that mpirun started. Others are returned as they are.
 Model with_own_groups(const Model& model, const SessionOptions& options);
 
+/// For whatever writes a model that must serve any number of replicas.
+void refuse_groups(const ir::Model& model);
+
 /// The entry of a rank's group, which shares the data.
 Tensor entry_of_group(const std::string& name, const Tensor& all, Grouping grouping, int rank, int replicas);
 

@@ -1,5 +1,6 @@
 // Models made from models: the gradient graph, and the standard form.
 #include "core/compile/differentiate.hpp"
+#include "core/distributed/groups.hpp"
 #include "core/session/compilation.hpp"
 #include "core/support/text.hpp"
 
@@ -13,6 +14,7 @@ class Resaved : public Compilation {
   Resaved(const Model& model, const SessionOptions& options, Context::Goal goal,
           const std::vector<std::string>& wanted = {})
       : Compilation(*model.ir().graph, make_context(options)), model_(model) {
+    refuse_groups(model.ir());
     context.goal = goal;
     context.mixed_precision = false;
     const std::set<const ir::Value*> listed(source.inputs.begin(), source.inputs.end());

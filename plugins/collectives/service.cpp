@@ -1,11 +1,11 @@
 // The communicator that the pack offers to the host, and the launch of replicas on this machine.
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <csignal>
-#include <thread>
+#include <fstream>
 
 #include "plugins/collectives/world.hpp"
 #include "tenon/communicator.h"
@@ -20,13 +20,38 @@ constexpr int not_found_status = 127;
 /// More is a slip of the finger, which would exhaust the machine's processes.
 constexpr int most_replicas_per_core = 16;
 
-std::atomic<pid_t> mpirun = 0;
-std::atomic<int> caught_signal = 0;
+/// The replicas are mpirun's children. Open MPI 4.1 does not always hand SIGUSR1 on to them, so they get it directly.
+bool ask_to_stop(pid_t mpirun) {
+  std::ifstream children(text("/proc/", mpirun, "/task/", mpirun, "/children"));
+  bool asked = false;
+  for (pid_t replica = 0; children >> replica;) asked = ::kill(replica, SIGUSR1) == 0 || asked;
+  return asked;
+}
 
-/// mpirun hands SIGUSR1 on to the replicas, and kills them on SIGTERM, which a second Ctrl-C asks for.
-void forward_signal(int number) {
-  const bool insists = caught_signal.exchange(number) == SIGINT && number == SIGINT;
-  ::kill(mpirun, insists ? SIGTERM : SIGUSR1);
+/// Waits for mpirun, and gives its exit status, or that of a signal which came meanwhile. The `awaited` are blocked.
+int supervise(pid_t mpirun, const sigset_t& awaited) {
+  int caught = 0;
+  int ending = 0;
+  while (::waitpid(mpirun, &ending, WNOHANG) == 0) {
+    const timespec patience = {1, 0};  // another thread may take the SIGCHLD
+    const int number = ::sigtimedwait(&awaited, nullptr, &patience);
+    if (number < 0 || number == SIGCHLD) continue;
+    // Ctrl-C a second time ends the replicas at once.
+    if ((number == SIGINT && caught == SIGINT) || !ask_to_stop(mpirun)) ::kill(mpirun, SIGTERM);
+    caught = number;
+  }
+  if (caught != 0) return signal_status + caught;
+  const int status = WIFEXITED(ending) ? WEXITSTATUS(ending) : signal_status + WTERMSIG(ending);
+  require(status != not_found_status, "replicas need Open MPI's mpirun, which is not on the PATH");
+  const int number = status - signal_status;
+  require(number <= 0, "a replica was ended by signal ", number,
+          ", so all have stopped; --resume continues from the last checkpoint");
+  return status;
+}
+
+int usable_cores() {
+  cpu_set_t cores;
+  return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
 }
 
 void check_launch(int replicas) {
@@ -34,7 +59,7 @@ void check_launch(int replicas) {
   const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
   require(tasks == nullptr || std::string_view(tasks) == "1",
           "srun started its tasks without MPI, so they cannot join each other; use srun --mpi=pmix");
-  const int64_t cores = std::max(1U, std::thread::hardware_concurrency());
+  const int64_t cores = usable_cores();
   require(replicas <= cores * most_replicas_per_core, "replicas is ", replicas, ", which is too many for this host's ",
           cores, " cores; use mpirun to run on more hosts");
 }
@@ -45,28 +70,27 @@ int run_mpirun(int replicas, const char* const* command) {
   std::vector<const char*> words = {"mpirun", "-n", count.c_str(), "--host", "localhost", "--oversubscribe"};
   words.insert(words.end(), {"--allow-run-as-root", "--bind-to", "none", "--stdin", "none", "--quiet"});
   words.insert(words.end(), {"--mca", "plm", "isolated", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"});
+  words.insert(words.end(), {"--mca", "mpi_yield_when_idle", replicas > usable_cores() ? "1" : "0"});
   for (; *command != nullptr; ++command) words.push_back(*command);
   words.push_back(nullptr);
 
-  mpirun = ::fork();
-  require(mpirun >= 0, "cannot start mpirun: ", std::string(std::strerror(errno)));
-  if (mpirun == 0) {
-    ::setpgid(0, 0);                     // Ctrl-C reaches only the parent
-    ::prctl(PR_SET_PDEATHSIG, SIGTERM);  // and the parent's death leaves no replica behind
-    ::execvp(words[0], const_cast<char* const*>(words.data()));
-    ::_exit(not_found_status);
-  }
-  for (const int number : {SIGINT, SIGTERM, SIGUSR1}) std::signal(number, forward_signal);
-  int ending = 0;
-  while (::waitpid(mpirun, &ending, 0) < 0 && errno == EINTR) continue;
-  for (const int number : {SIGINT, SIGTERM, SIGUSR1}) std::signal(number, SIG_DFL);
+  sigset_t awaited;
+  sigset_t earlier;
+  ::sigemptyset(&awaited);
+  for (const int number : {SIGINT, SIGTERM, SIGUSR1, SIGCHLD}) ::sigaddset(&awaited, number);
+  std::signal(SIGCHLD, SIG_DFL);  // if it is ignored, the exit status is lost
+  ::pthread_sigmask(SIG_BLOCK, &awaited, &earlier);
+  const auto unblock = [](const sigset_t* mask) { ::pthread_sigmask(SIG_SETMASK, mask, nullptr); };
+  const std::unique_ptr<const sigset_t, decltype(unblock)> restorer(&earlier, unblock);
 
-  if (caught_signal != 0) return signal_status + caught_signal;
-  const int status = WIFEXITED(ending) ? WEXITSTATUS(ending) : signal_status + WTERMSIG(ending);
-  require(status != not_found_status, "replicas need Open MPI's mpirun, which is not on the PATH");
-  require(status <= signal_status, "a replica was ended by signal ", status - signal_status,
-          ", so all have stopped; --resume continues from the last checkpoint");
-  return status;
+  const pid_t mpirun = ::fork();
+  require(mpirun >= 0, "cannot start mpirun: ", std::string(std::strerror(errno)));
+  if (mpirun > 0) return supervise(mpirun, awaited);
+  unblock(&earlier);
+  ::setpgid(0, 0);                     // Ctrl-C reaches only the parent
+  ::prctl(PR_SET_PDEATHSIG, SIGTERM);  // and the parent's death leaves no replica behind
+  ::execvp(words[0], const_cast<char* const*>(words.data()));
+  ::_exit(not_found_status);
 }
 
 void launch(int32_t replicas, const char* const* command, int32_t* status) {

@@ -19,8 +19,10 @@ namespace {
 
 /// MPI counts in ints, so longer runs go in pieces of this many elements.
 constexpr int64_t longest_piece = int64_t{1} << 30;
-/// MPI moves a posted message only during a call, so an idle background thread makes one this often.
+/// MPI moves a message only during a call, so a thread that waits, or has posted one, makes a call this often.
 constexpr std::chrono::microseconds progress_interval(100);
+/// Replicas that are in step arrive within this time of each other, and waking from a sleep would add to it.
+constexpr std::chrono::microseconds longest_spin(1000);
 
 void check(int status) {
   if (status == MPI_SUCCESS) return;
@@ -100,6 +102,19 @@ class World {
     });
   }
 
+  /// Waits until test(&done) sets its flag. MPI's own waits either spin, which starves whatever shares the core, or
+  /// yield, which loses a whole time slice to it. The background thread does share a core, and never spins.
+  template <class Test>
+  void poll(Test test) const {
+    const auto start = std::chrono::steady_clock::now();
+    const bool spins = std::this_thread::get_id() != background_;
+    int done = 0;
+    for (check(test(&done)); done == 0; check(test(&done))) {
+      if (!spins || std::chrono::steady_clock::now() - start > longest_spin)
+        std::this_thread::sleep_for(progress_interval);
+    }
+  }
+
   void post(int rank, int tag, const std::byte* data, int bytes) {
     Posted& message = posted_.emplace_back(Posted{{data, data + bytes}});
     check(MPI_Isend(message.data.data(), bytes, MPI_BYTE, rank, tag, all, &message.request));
@@ -135,8 +150,6 @@ class World {
     int started = 0;
     MPI_Initialized(&started);
     int level = 0;
-    // A waiting replica gives its core to whatever shares it: the background thread, or another replica.
-    ::setenv("OMPI_MCA_mpi_yield_when_idle", "1", 0);
     check(started != 0 ? MPI_Query_thread(&level) : MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level));
     require(level >= MPI_THREAD_SERIALIZED, "MPI was started without support for threads");
     check(MPI_Comm_dup(MPI_COMM_WORLD, &all));
@@ -190,13 +203,16 @@ class World {
   }
 
   /// Unmatched calls would hang, or mix unrelated data. The largest hash and the largest negated one show them.
+  /// This is also where the members wait for each other.
   void agree(const Transfer& transfer, int variant, MPI_Comm members) const {
     const auto hash_of = std::hash<std::string_view>();
     const int64_t fields[] = {static_cast<int64_t>(hash_of(transfer.purpose)), static_cast<int64_t>(transfer.dtype),
                               transfer.count, variant};
     const auto hash = static_cast<int64_t>(hash_of({reinterpret_cast<const char*>(fields), sizeof fields}));
     int64_t extremes[] = {hash, ~hash};
-    check(MPI_Allreduce(MPI_IN_PLACE, extremes, 2, MPI_INT64_T, MPI_MAX, members));
+    MPI_Request request = MPI_REQUEST_NULL;
+    check(MPI_Iallreduce(MPI_IN_PLACE, extremes, 2, MPI_INT64_T, MPI_MAX, members, &request));
+    poll([&](int* done) { return MPI_Test(&request, done, MPI_STATUS_IGNORE); });
     if (extremes[0] == ~extremes[1]) return;
 
     struct Account {
@@ -358,7 +374,7 @@ void receive_from(int rank, Channel channel, void* data, size_t bytes) {
     const int tag = static_cast<int>(channel);
     MPI_Status found;
     int sent = 0;
-    check(MPI_Probe(rank, tag, world.all, &found));
+    world.poll([&](int* arrived) { return MPI_Iprobe(rank, tag, world.all, arrived, &found); });
     check(MPI_Get_count(&found, MPI_BYTE, &sent));
     require(sent == count, "replica ", rank, " sent ", sent, " bytes, but ", count, " are expected");
     check(MPI_Recv(static_cast<std::byte*>(data) + first, count, MPI_BYTE, rank, tag, world.all, MPI_STATUS_IGNORE));
