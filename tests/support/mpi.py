@@ -1,0 +1,43 @@
+"""Runs programs under mpirun, and watches their processes."""
+
+import subprocess
+import time
+from pathlib import Path
+
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--stdin", "none"]
+ONE_HOST = ["--mca", "plm", "isolated", "--mca", "pml", "ob1"]
+
+
+def mpirun(*programs, status=0, **options):
+    """Each program is a number of replicas and a command. Checks the exit status, and returns the finished process."""
+    words = [word for count, *command in programs for word in (":", "-n", count, *command)]
+    command = [*MPIRUN, *ONE_HOST, *map(str, words[1:])]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120, **options)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the wait ran out"
+        time.sleep(0.05)
+
+
+def replicas_under(pid):
+    """The process ids of the replicas that descend from a process, by rank."""
+    found = {}
+    for children in Path(f"/proc/{pid}/task").glob("*/children"):
+        for child in map(int, children.read_text().split()):
+            for variable in Path(f"/proc/{child}/environ").read_bytes().split(b"\0"):
+                if variable.startswith(b"OMPI_COMM_WORLD_RANK="):
+                    found[int(variable.partition(b"=")[2])] = child
+            found |= replicas_under(child)
+    return found
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
