@@ -177,10 +177,10 @@ TENON_OPS(pack) {
     return fold_inputs(r, "Add") / r.input_count();
   });
   extreme(pack, "Min", "min", "Greater", [](auto a, auto b) {
-    return (b < a) | (b != b) ? b : a;
+    return b < a || std::isnan(b) ? b : a;
   }).doc("The least of the inputs, or NaN if one is. Ties share the gradient.");
   extreme(pack, "Max", "max", "Less", [](auto a, auto b) {
-    return (b > a) | (b != b) ? b : a;
+    return b > a || std::isnan(b) ? b : a;
   }).doc("The greatest of the inputs, or NaN if one is. Ties share the gradient.");
 }
 

@@ -122,7 +122,6 @@ void stage_row(Bytes a, int64_t k, int32_t* staged) {
   auto* __restrict bytes = reinterpret_cast<uint8_t*>(staged);
   const uint8_t flip = a.is_signed ? 0x80 : 0;
   uint32_t sum = 0;
-#pragma GCC ivdep
   for (int64_t i = 0; i < k; ++i) sum += bytes[i] = a.data[i] ^ flip;
   std::fill(bytes + k, bytes + 4 * word_count(k), 0);
   staged[word_count(k)] = static_cast<int32_t>(sum);

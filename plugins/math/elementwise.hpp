@@ -62,7 +62,9 @@ void map_elements(const void* const* inputs, void* output, int64_t count, Parame
   auto* y = static_cast<Stored<Result<F, Inputs...>>*>(output);
   [=]<size_t... K>(std::index_sequence<K...>) {
     const void* const x[] = {inputs[K]...};
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
     for (int64_t i = 0; i < count; ++i) y[i] = evaluate<F>(parameters, static_cast<const Stored<Inputs>*>(x[K])[i]...);
   }
   (std::index_sequence_for<Inputs...>());

@@ -1,4 +1,5 @@
 // Comparisons, logic, bit operations and selection.
+#include <cmath>
 #include <limits>
 
 #include "plugins/math/elementwise.hpp"
@@ -97,7 +98,7 @@ TENON_OPS(pack) {
   define_comparisons(pack);
   define_bit_operations(pack);
 
-  float_test(pack, "IsNaN", 9, nullptr, [](auto x) { return x != x; }).doc("Whether X is not a number.");
+  float_test(pack, "IsNaN", 9, nullptr, [](auto x) { return std::isnan(x); }).doc("Whether X is not a number.");
   float_test(pack, "IsInf", 10, read_infinities, [](auto x, Parameters p) { return x == p.alpha || x == p.beta; })
       .doc("Whether X is infinite, with one of the signs asked for.")
       .attribute("detect_negative", 1)

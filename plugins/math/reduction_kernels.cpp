@@ -1,6 +1,7 @@
 #include "plugins/math/reduction_kernels.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <type_traits>
 
 #define HWY_TARGET_INCLUDE "plugins/math/reduction_kernels.cpp"
@@ -97,7 +98,7 @@ template <Reducer R, class T>
 T combine(T a, T b) {
   if constexpr (R == Reducer::sum) return a + b;
   if constexpr (R == Reducer::product) return a * b;
-  return (R == Reducer::minimum ? b < a : b > a) || b != b ? b : a;
+  return (R == Reducer::minimum ? b < a : b > a) || std::isnan(b) ? b : a;
 }
 
 template <Reducer R, class T, bool Lines>

@@ -1,6 +1,7 @@
 // Finding the least and the greatest elements along an axis.
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <limits>
 
 #include "plugins/math/autovectorize.hpp"
@@ -26,8 +27,9 @@ constexpr int64_t search_width = 64;
 /// Whether an element takes the place of the best one before it. NaN beats all numbers.
 template <bool Greatest, class T>
 bool beats(T item, T best, int32_t on_ties) {
-  const int32_t better = (Greatest ? item > best : item < best) | ((item != item) & (best == best));
-  const int32_t as_good = (item == best) | (item != item);
+  const int32_t is_nan = std::isnan(item);
+  const int32_t better = (Greatest ? item > best : item < best) | (is_nan & !std::isnan(best));
+  const int32_t as_good = (item == best) | is_nan;
   return (better | (on_ties & as_good)) != 0;
 }
 
@@ -114,7 +116,7 @@ template <class T>
 uint64_t sort_key(T x) {
   constexpr uint64_t sign = uint64_t{1} << 63;
   if constexpr (std::is_floating_point_v<T>) {
-    if (x != x) return std::numeric_limits<uint64_t>::max();
+    if (std::isnan(x)) return std::numeric_limits<uint64_t>::max();
     return x < 0 ? ~std::bit_cast<uint64_t>(double{x}) : std::bit_cast<uint64_t>(double{x}) | sign;
   } else {
     return std::is_signed_v<T> ? x ^ sign : x;
