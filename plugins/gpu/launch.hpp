@@ -55,8 +55,6 @@ class Kernel {
     groups(ceil_div(count, GROUP), arguments);
   }
 
-  Stream& stream() const { return *stream_; }
-
  private:
   Stream* stream_;
   const KernelSource* source_;

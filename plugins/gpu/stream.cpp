@@ -3,13 +3,14 @@
 namespace tenon::gpu {
 namespace {
 
-std::string describe(const Fault& fault) {
+std::string describe(const Fault& fault, const std::vector<std::string>& subjects) {
   const auto [kind, position, value, limit] = fault;
   const auto bad_length = [&fault](const char* name) {
     return text(name, "[", fault.position, "] is ", fault.value, ", but must be between 0 and ", fault.limit);
   };
   switch (kind) {
     case fault_index: return text("the index ", value, " is out of range for an axis of size ", limit);
+    case fault_range: return text(subjects.at(position), " ", value, " is out of range [0, ", limit, ")");
     case fault_division: return text("the integer ", value, " is divided by zero");
     case fault_label:
       return text("the target holds the label ", value, " at position ", position, ", which is out of range for ",
@@ -39,7 +40,13 @@ void Stream::synchronize() {
   read(fault_, &found, sizeof found);
   if (found.kind == fault_none) return;
   clear_fault();
-  fail("on the device ", device_name, ", ", describe(found));
+  fail("on the device ", device_name, ", ", describe(found, subjects_));
+}
+
+int Stream::subject(const std::string& words) {
+  const auto number = std::find(subjects_.begin(), subjects_.end(), words) - subjects_.begin();
+  if (number == std::ssize(subjects_)) subjects_.push_back(words);
+  return static_cast<int>(number);
 }
 
 void Stream::clear_fault() {

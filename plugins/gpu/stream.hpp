@@ -73,6 +73,8 @@ class Stream {
 
   /// Holds a Fault.
   DevicePointer fault() const { return fault_; }
+  /// The number by which a fault names what it is about, such as "the offset".
+  int subject(const std::string& words);
 
  protected:
   virtual void* load(const KernelSource& kernel, DType type) = 0;
@@ -84,6 +86,7 @@ class Stream {
 
  private:
   std::map<std::pair<const KernelSource*, DType>, void*> functions_;
+  std::vector<std::string> subjects_;
 };
 
 /// Each back end defines these two.

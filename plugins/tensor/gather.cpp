@@ -80,8 +80,14 @@ Values expand_tensor_scatter(Rule& r) {
   const Value update = r.input(1);
   const int axis = normalize_axis(r.attribute<int64_t>("axis"), cache.rank());
   Value steps = along_axis(iota(axis_size(update, axis)), cache.rank() - 1 - axis);
-  if (r.input(2)) steps = steps + along_axis(r.input(2), cache.rank() - 1);
-  if (r.attribute<std::string_view>("mode") == "circular") steps = emit("Mod", {steps, axis_size(cache, axis)});
+  const bool circular = r.attribute<std::string_view>("mode") == "circular";
+  Value starts = r.input(2);
+  if (starts && !circular) {
+    const Value limit = axis_size(cache, axis) - axis_size(update, axis) + 1;
+    starts = emit("ai.tenon.CheckRange", {starts, limit}, {{"what", "the write index"}});
+  }
+  if (starts) steps = steps + along_axis(starts, cache.rank() - 1);
+  if (circular) steps = emit("Mod", {steps, axis_size(cache, axis)});
   return emit("ScatterElements", {cache, expand(steps, shape_of(update)), update}, {{"axis", axis}});
 }
 

@@ -22,6 +22,15 @@ DEVICE int find_row(const Lookup* lookup, GLOBAL const void* indices, int i, GLO
   return row;
 }
 
+KERNEL check_range(int count, int subject, int type, GLOBAL const void* values, GLOBAL const long* limit,
+                   GLOBAL long* checked, GLOBAL Fault* fault) {
+  if (ITEM >= count) return;
+  const long value = load_integer(values, type, ITEM);
+  const int fits = value >= 0 && value < *limit;
+  if (!fits) report(fault, fault_range, subject, value, *limit);
+  checked[ITEM] = fits ? value : 0;
+}
+
 // An element of the list.
 typedef struct {
   int outer;

@@ -26,6 +26,7 @@ enum {
 enum {
   fault_none,
   fault_index,
+  fault_range,  // its position is the number of a subject that the stream has
   fault_division,
   fault_label,
   fault_fractional_label,

@@ -132,6 +132,14 @@ Run prepare_merge_rows(Prepare& p) {
   };
 }
 
+Run prepare_check_range(Prepare& p) {
+  const int subject = as_stream(p.stream()).subject(p.attribute<std::string>("what"));
+  return [subject, kernel = Kernel(p, "check_range", DType::int64)](Call& call) {
+    const TensorView values = call.input(0);
+    kernel.items(values.count(), {values.count(), subject, values.dtype(), values, call.input(1), call.output(0)});
+  };
+}
+
 }  // namespace
 
 TENON_OPS(pack) {
@@ -149,6 +157,7 @@ TENON_OPS(pack) {
   add_kernel(pack, "ScatterElements", any_type, scatter_elements, {}, can_combine);
   add_kernel(pack, "ai.tenon.ScatterBroadcast", any_type, scatter_elements, {}, can_combine);
   add_kernel(pack, "ScatterND", any_type, scatter_tuples, {}, can_combine);
+  add_kernel(pack, "ai.tenon.CheckRange", integers, prepare_check_range);
   add_kernel(pack, "ai.tenon.GatherGrad", reals, prepare_gather_gradient);
   add_kernel(pack, "ai.tenon.MergeRows", reals, prepare_merge_rows);
 }
