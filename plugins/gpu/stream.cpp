@@ -16,7 +16,8 @@ std::string describe(const Fault& fault, const std::vector<std::string>& subject
       return text("the target holds the label ", value, " at position ", position, ", which is out of range for ",
                   limit, " classes");
     case fault_fractional_label:
-      return text("the target holds a fraction at position ", position, ", but a label is a whole number");
+      return text("the target holds ", bit_cast<double>(value), " at position ", position,
+                  ", but a label is a whole number");
     case fault_ctc_label:
       return text("target ", position, " holds the label ", value, ", which is out of range for ", limit, " classes");
     case fault_ctc_blank:

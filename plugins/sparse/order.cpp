@@ -1,5 +1,6 @@
 // Sorting, and searching what is sorted.
 #include "plugins/common/index_arithmetic.hpp"
+#include "plugins/sparse/unchecked.hpp"
 #include "tenon/pack.hpp"
 
 namespace tenon {
@@ -60,7 +61,7 @@ TENON_OPS(pack) {
       .traits(trait::widens_ints)
       .attribute("right", 0)
       .shape(infer_bucketize)
-      .expansion(expand_bucketize)
+      .expansion(unchecked(expand_bucketize, DType::float32 | DType::float64 | DType::int64))
       .kernel<float, double, int64_t>([](Call& call, auto zero) { run_bucketize<decltype(zero)>(call); });
 
   pack.op("ai.graphcore", "Sort", 1)

@@ -1,6 +1,7 @@
 // Graphcore's reductions by index, and its grouped gather.
 #include "plugins/common/strided_copy.hpp"
 #include "plugins/sparse/scatter.hpp"
+#include "plugins/sparse/unchecked.hpp"
 
 namespace tenon {
 namespace {
@@ -177,7 +178,7 @@ TENON_OPS(pack) {
       .simplify(simplify_scatter_reduce)
       .shape(infer_scatter_reduce)
       .gradient(scatter_reduce_gradient)
-      .expansion(expand_scatter_reduce)
+      .expansion(unchecked(expand_scatter_reduce))
       .kernel(numbers, prepare_scatter_reduce);
   scatter_reduce_schema(pack.op("ai.graphcore", "GroupedScatterReduce", 1))
       .doc("Another name for ScatterReduce.")

@@ -3,6 +3,7 @@
 
 #include "plugins/common/strided_copy.hpp"
 #include "plugins/sparse/scatter.hpp"
+#include "plugins/sparse/unchecked.hpp"
 
 namespace tenon {
 namespace {
@@ -239,7 +240,7 @@ TENON_OPS(pack) {
       .input("like", any_type, param::optional | param::shape_only)
       .shape(infer_dynamic_slice)
       .gradient([](Gradient& g) { g.set(0, dynamic_update(g, zeros_like(g.input(0)), g.output_grad(0))); })
-      .expansion(expand_dynamic_slice)
+      .expansion(unchecked(expand_dynamic_slice))
       .kernel(any_type, prepare_dynamic_slice);
 
   window_op(pack, "DynamicUpdate", any_type)
@@ -247,7 +248,7 @@ TENON_OPS(pack) {
       .input("slice", "T")
       .shape(infer_dynamic_update)
       .gradient(dynamic_update_gradient)
-      .expansion(expand_dynamic_update)
+      .expansion(unchecked(expand_dynamic_update))
       .kernel(any_type, prepare_dynamic_update);
 
   window_op(pack, "DynamicAdd", numbers)
@@ -285,7 +286,7 @@ TENON_OPS(pack) {
       .output("rows", DType::int64)
       .type("T", any_type)
       .shape(infer_sequence_rows)
-      .expansion(expand_sequence_rows)
+      .expansion(unchecked(expand_sequence_rows))
       .kernel(any_type, run_sequence_rows);
 
   pack.op("ai.graphcore", "PackedDataBlock", 1)

@@ -18,6 +18,7 @@
 #define atomic_cmpxchg atomicCAS
 #define as_float __uint_as_float
 #define as_uint __float_as_uint
+#define as_long __double_as_longlong
 
 typedef unsigned char uchar;
 typedef unsigned short ushort;

@@ -2,15 +2,21 @@
 
 // ---- Classes. The label -1 is ignored.
 
+// A target's element, of any number type.
+DEVICE double load_label(GLOBAL const void* target, int type, int i) {
+  if (type == type_float64) return ((GLOBAL const double*)target)[i];
+  const int is_real = type == type_float32 || type == type_float16 || type == type_bfloat16;
+  return is_real ? (double)load(target, type, i) : (double)load_integer(target, type, i);
+}
+
 KERNEL check_labels(int count, int classes, int ignores, double ignored, int type, GLOBAL const void* target,
                     GLOBAL long* labels, GLOBAL Fault* fault) {
   if (ITEM >= count) return;
-  const int is_real = type == type_float32 || type == type_float64 || type == type_float16 || type == type_bfloat16;
-  const double given = is_real ? (double)load(target, type, ITEM) : (double)load_integer(target, type, ITEM);
+  const double given = load_label(target, type, ITEM);
   labels[ITEM] = -1;
   if (ignores && given == ignored) return;
   if (given != floor(given)) {
-    report(fault, fault_fractional_label, ITEM, 0, classes);
+    report(fault, fault_fractional_label, ITEM, as_long(given), classes);
   } else if (given < 0 || given >= classes) {
     report(fault, fault_label, ITEM, (long)given, classes);
   } else {
@@ -66,7 +72,7 @@ DEVICE int states_of(const Ctc* ctc, GLOBAL const void* target_lengths, int n, G
 
 // The class of a state; a bad label counts as the blank.
 DEVICE int class_of(const Ctc* ctc, GLOBAL const void* targets, int n, int state) {
-  const long label = state % 2 == 0 ? ctc->blank : load_integer(targets, ctc->target_type, n * ctc->width + state / 2);
+  const double label = state % 2 == 0 ? ctc->blank : load_label(targets, ctc->target_type, n * ctc->width + state / 2);
   return label >= 0 && label < ctc->classes ? (int)label : ctc->blank;
 }
 
@@ -107,7 +113,9 @@ KERNEL ctc_paths(UNIFORM Ctc ctc, GLOBAL const void* targets, GLOBAL const void*
   const int states = states_of(&ctc, target_lengths, n, fault);
   GLOBAL double* arrivals = paths + (forward ? 0 : state_row(&ctc, ctc.batch, 0));
   for (int i = LOCAL_ID; i < states / 2; i += GROUP) {
-    const long label = load_integer(targets, ctc.target_type, n * ctc.width + i);
+    const double given = load_label(targets, ctc.target_type, n * ctc.width + i);
+    const long label = (long)given;
+    if (given != floor(given)) report(fault, fault_fractional_label, n * ctc.width + i, as_long(given), ctc.classes);
     if (label < 0 || label >= ctc.classes) report(fault, fault_ctc_label, n, label, ctc.classes);
     if (label == ctc.blank) report(fault, fault_ctc_blank, n, label, states / 2);
   }
