@@ -33,7 +33,7 @@ struct Monomial {
     if (right && (node.is("Mul") || node.is("Div"))) {
       coefficient *= node.is("Mul") ? *right : 1 / *right;
       gather(node.input(0), atom, depth - 1);
-    } else if (node.is("Pow") && (right == 2 || right == 3)) {
+    } else if (node.is("Pow") && right && (*right == 2 || *right == 3)) {
       factors.insert(factors.end(), static_cast<size_t>(*right), node.input(0));
     } else if (node.is("Mul")) {
       const std::optional<double> left = scalar_beside(node.input(0), node.input(1));
