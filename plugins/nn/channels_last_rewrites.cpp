@@ -64,7 +64,8 @@ Value channels_last_operand(Value x, int rank) {
   if (!x.has_rank() || x.rank() > rank) return {};
   if (x.rank() == rank && channels_last_source(x)) return channels_last_source(x);
   for (const Node& reader : x.consumers()) {
-    if (reader.is("Transpose") && reader.attribute_or("perm", Ints()) == channels_last_order(rank))
+    // At rank 3 both orders are the same, and the op would be moved back through that Transpose.
+    if (rank > 3 && reader.is("Transpose") && reader.attribute_or("perm", Ints()) == channels_last_order(rank))
       return reader.output(0);
   }
   const Dims dims = Dims::filled(rank - x.rank(), 1).append(x.dims());
@@ -79,7 +80,10 @@ Values sink_through_elementwise(Rule& r) {
   if (!r.output(0).has_rank()) return {};
   const int rank = r.output(0).rank();
   Values inputs = r.inputs();
-  const auto is_image = [&](Value x) { return channels_last_source(x) && x.rank() == rank; };
+  // At rank 3, a per-channel operand that this rule has transposed must not pass for an image.
+  const auto is_image = [&](Value x) {
+    return channels_last_source(x) && x.rank() == rank && (rank > 3 || x.dim(1) != 1);
+  };
   if (std::none_of(inputs.begin(), inputs.end(), is_image)) return {};
   for (Value& x : inputs) {
     if (x && !(x = channels_last_operand(x, rank))) return {};

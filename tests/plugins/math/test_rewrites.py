@@ -170,3 +170,15 @@ def test_the_random_graphs_reach_the_rewrites():
         "factor of one",
     ]
     assert not {*others, *(f"{name} into product" for name in absorbed)} - applied
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 3), (2, 1, 1)])
+def test_operands_that_are_both_read_transposed(shape):
+    dims = list(shape)
+    model = f"""g (float{dims} a, float{dims} b) => (float{dims} y, float{dims} flipped_a, float{dims} flipped_b) {{
+        flipped_a = Transpose <perm = [0, 2, 1]> (a)
+        flipped_b = Transpose <perm = [0, 2, 1]> (b)
+        y = Mul(flipped_a, b)
+    }}"""
+    a, b = random(*shape), random(*shape)
+    Text(model, a=a, b=b).check(a.swapaxes(1, 2) * b, None, None)
