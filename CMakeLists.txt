@@ -22,6 +22,22 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 
+# With CMAKE_UNITY_BUILD, a target's files in one folder are compiled as one, which halves a fresh build; so their
+# private names must differ. A file of vector kernels includes itself once per instruction set, and stays alone.
+function(compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    cmake_path(ABSOLUTE_PATH source)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    file(STRINGS ${source} vector_code REGEX "define HWY_TARGET_INCLUDE")
+    if(NOT vector_code)
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+    endif()
+  endforeach()
+endfunction()
+
 # The command with its packs.
 add_custom_target(tenon_runtime)
 add_dependencies(tenon_runtime tenon_cli)
@@ -30,6 +46,10 @@ add_subdirectory(sdk)
 add_subdirectory(core)
 add_subdirectory(plugins)
 add_subdirectory(frontend)
+# find_package(Tenon) works against the build folder.
+export(TARGETS tenon_sdk tenon_core tenon_frontend NAMESPACE Tenon::
+       FILE ${PROJECT_BINARY_DIR}/lib/cmake/Tenon/TenonTargets.cmake)
+
 if(TENON_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -7,6 +7,7 @@ find_package(yaml-cpp REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
 add_library(tenon_core SHARED ${sources})
+compile_by_folder(tenon_core)
 add_library(Tenon::tenon ALIAS tenon_core)
 set_target_properties(tenon_core PROPERTIES OUTPUT_NAME tenon EXPORT_NAME tenon)
 target_compile_features(tenon_core PUBLIC cxx_std_20)
@@ -17,7 +18,3 @@ target_include_directories(tenon_core PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_S
                            $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}> $<INSTALL_INTERFACE:include>)
 target_link_libraries(tenon_core PUBLIC Tenon::sdk
                       PRIVATE Boost::headers Threads::Threads onnx spdlog::spdlog yaml-cpp ${CMAKE_DL_LIBS})
-
-# The builder does no arithmetic, so a quick build is worth more than the optimizer.
-file(GLOB builder_sources builder/*.cpp)
-set_source_files_properties(${builder_sources} PROPERTIES COMPILE_OPTIONS -O0)

@@ -9,6 +9,7 @@ string(REPLACE "-O2" "-O1" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
 file(GLOB sources CONFIGURE_DEPENDS data/*.cpp train/*.cpp)
 add_library(tenon_frontend SHARED ${sources})
+compile_by_folder(tenon_frontend)
 add_library(Tenon::frontend ALIAS tenon_frontend)
 set_target_properties(tenon_frontend PROPERTIES EXPORT_NAME frontend)
 target_include_directories(tenon_frontend PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
@@ -19,5 +20,6 @@ target_compile_options(tenon_frontend PRIVATE -ftree-vectorize)  # for convertin
 
 add_subdirectory(cli)
 if(TENON_PYTHON)
+  set(CMAKE_UNITY_BUILD OFF)
   add_subdirectory(python)
 endif()

@@ -7,6 +7,7 @@ function(first_party_pack)
   tenon_add_pack(tenon_${name} NAME ${name} SOURCES ${sources})
   target_link_libraries(tenon_${name} PRIVATE tenon_common ${ARGN})
   set_target_properties(tenon_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tenon/plugins)
+  compile_by_folder(tenon_${name})
   add_dependencies(tenon_runtime tenon_${name})
 endfunction()
 

@@ -6,10 +6,8 @@ target_include_directories(tenon_sdk INTERFACE $<BUILD_INTERFACE:${CMAKE_CURRENT
                            $<INSTALL_INTERFACE:include>)
 include(cmake/TenonPack.cmake)
 
-# find_package(Tenon) works against the build folder too.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/lib/cmake/Tenon)
 file(GLOB helpers cmake/*)
 foreach(helper ${helpers})
   configure_file(${helper} ${PROJECT_BINARY_DIR}/lib/cmake/Tenon/ COPYONLY)
 endforeach()
-export(TARGETS tenon_sdk NAMESPACE Tenon:: FILE ${PROJECT_BINARY_DIR}/lib/cmake/Tenon/TenonTargets.cmake)

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <utility>
 
+#include "core/compile/fold.hpp"
 #include "core/compile/schema.hpp"
 #include "core/packs/host.hpp"
 #include "core/run/call.hpp"
@@ -16,11 +17,6 @@ using ir::Node;
 using ir::Value;
 
 constexpr int max_rule_depth = 100;
-constexpr size_t small_constant_bytes = 512;  // shapes, axes and scalars
-// Folding may make a constant this large, or this many times its inputs' size, as packing and dequantizing do.
-constexpr size_t folded_bytes = size_t{1} << 20;
-constexpr size_t folded_growth = 16;
-constexpr uint32_t impure = TENON_OP_RANDOM | TENON_OP_SIDE_EFFECT | TENON_OP_COLLECTIVE;
 
 /// Gives each anonymous unknown size an identity.
 Tensor with_symbols(const Tensor& type) {
@@ -31,12 +27,6 @@ Tensor with_symbols(const Tensor& type) {
     if (dim.raw() == TENON_UNKNOWN) dim = --last_symbol;
   }
   return Tensor::of_type(type.dtype(), dims);
-}
-
-std::vector<const Tensor*> types_of(const Values& values) {
-  std::vector<const Tensor*> types;
-  for (const Value* value : values) types.push_back(value != nullptr ? &value->type : nullptr);
-  return types;
 }
 
 uint64_t hash_of(const Node& node) {
@@ -158,9 +148,15 @@ Values Emitter::settle(Node& node) {
     const bool is_typed = node.outputs[i] == nullptr || node.outputs[i]->type.dtype() != DType::undefined;
     require(is_typed, "the type of its output ", op.output(i).name, " cannot be inferred");
   }
-  if (Values folded = fold(node); !folded.empty()) return folded;
+  if (fold(node, context_.optimize && context_.goal == Context::Goal::run)) {
+    Values constants;
+    for (Value* output : node.outputs) {
+      constants.push_back(output != nullptr ? constant(std::exchange(output->type, {})) : nullptr);
+    }
+    return constants;
+  }
   const Node* added = graph_->add_node(std::move(node));
-  if (!added->has(impure)) nodes_by_hash_.emplace(hash_of(*added), added);
+  if (!added->has(ir::impure)) nodes_by_hash_.emplace(hash_of(*added), added);
   return added->outputs;
 }
 
@@ -183,7 +179,7 @@ const Node* Emitter::find_twin(const Node& node) const {
 void Emitter::infer(Node& node) {
   std::vector<Tensor*> results;
   for (Value* output : node.outputs) results.push_back(output != nullptr ? &output->type : nullptr);
-  Call call(node, types_of(node.inputs), results);
+  Call call(node, ir::types_of(node.inputs), results);
   // Each trial starts from the body as it was given.
   const std::vector<ir::Attribute> given = node.has_bodies() ? node.attributes : std::vector<ir::Attribute>();
   call.lower_body = [&](const char* name, std::span<const Tensor> input_types) {
@@ -201,7 +197,7 @@ void Emitter::infer(Node& node) {
   node.gather_captures();
   for (const ir::Attribute& attribute : node.attributes) {
     if (!attribute.body.graph) continue;
-    for (const Node* inner : attribute.body.graph->nodes) node.traits |= inner->traits & impure;
+    for (const Node* inner : attribute.body.graph->nodes) node.traits |= inner->traits & ir::impure;
   }
 }
 
@@ -235,66 +231,6 @@ Values Emitter::emit_in_bf16(Node draft) {
     if (is(result, DType::bfloat16)) result = cast(result, DType::float32);
   }
   return results;
-}
-
-/// Constants for the outputs, if they can be computed now; otherwise nothing. Sizes that are only partly known pass
-/// through ops that merely move them, and stay with the node's outputs.
-Values Emitter::fold(const Node& node) {
-  const auto every_output = [&](auto test) {
-    return std::all_of(node.outputs.begin(), node.outputs.end(),
-                       [&](Value* v) { return v == nullptr || test(v->type); });
-  };
-  if (node.outputs.empty() || node.has(impure) || node.has_bodies()) return {};
-  if (!every_output([](const Tensor& type) { return type.has_value(); })) {
-    size_t input_bytes = 0;
-    bool is_partial = false;
-    for (size_t i = 0; i < node.inputs.size(); ++i) {
-      if (node.inputs[i] == nullptr) continue;
-      const Tensor& type = node.inputs[i]->type;
-      if (!node.reads(i) ? !type.has_shape() : type.raw() == nullptr) return {};
-      if (!node.reads(i)) continue;
-      if (!type.has_value() && !node.op->input(i).has(TENON_PARAM_MOVED)) return {};
-      is_partial = is_partial || !type.has_value();
-      input_bytes += type.bytes();
-    }
-    const bool is_eager = context_.optimize && context_.goal == Context::Goal::run && !is_partial;
-    const size_t limit = is_eager ? std::max(folded_bytes, folded_growth * input_bytes) : small_constant_bytes;
-    NodeRuntime runtime{node.op->kernel("cpu", kernel_type(node))};
-    const auto is_small = [&](const Tensor& type) {
-      return type.has_shape() ? type.bytes() <= limit : is_eager && !type.is_sequence() && !type.is_optional();
-    };
-    if (runtime.kernel == nullptr || !every_output(is_small)) return {};
-
-    std::vector<Tensor> made(node.outputs.size());
-    std::vector<Tensor*> results(made.size());
-    for (size_t i = 0; i < made.size(); ++i) {
-      if (node.outputs[i] != nullptr) results[i] = &(made[i] = Tensor::of_type(*node.outputs[i]->type.abi()));
-    }
-    Call call(node, types_of(node.inputs), results);
-    call.runtime = &runtime;
-    try {
-      call.run_alone();
-    } catch (const Error&) {
-      return {};  // the run reports it, if the node is ever reached
-    }
-    for (size_t i = 0; i < made.size(); ++i) {
-      if (results[i] == nullptr) continue;
-      const Ints sizes = is_partial ? made[i].to_vector<int64_t>() : Ints();
-      const bool is_known = std::all_of(sizes.begin(), sizes.end(), [](Dim size) { return size.known(); });
-      made[i].set_kind(TENON_TENSOR, is_known ? 0 : TENON_IS_PARTIAL);
-    }
-    const bool all_known =
-        std::all_of(results.begin(), results.end(), [](Tensor* t) { return t == nullptr || t->has_value(); });
-    for (size_t i = 0; i < made.size(); ++i) {
-      if (results[i] != nullptr && (all_known || !made[i].has_value())) node.outputs[i]->type = std::move(made[i]);
-    }
-    if (!all_known) return {};
-  }
-  Values constants;
-  for (Value* output : node.outputs) {
-    constants.push_back(output != nullptr ? constant(std::exchange(output->type, {})) : nullptr);
-  }
-  return constants;
 }
 
 void Emitter::record_state(const OpEntry& op, const Values& inputs, const Values& results) {
@@ -362,7 +298,7 @@ void Emitter::lower(const Node& node, Bindings& bindings) {
   const auto place = [&, op = draft.op] {
     Node described = node;
     described.op = op;
-    return describe(described) + describe_inputs(node, types_of(inputs));
+    return describe(described) + describe_inputs(node, ir::types_of(inputs));
   };
   within(place, [&] {
     require(draft.op != nullptr, "no pack offers this op");

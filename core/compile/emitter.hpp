@@ -109,7 +109,6 @@ class Emitter : public TenonEditor {
   void infer(ir::Node& node);
   Values widen(const ir::Node& node, DType wide);
   Values emit_in_bf16(ir::Node draft);
-  Values fold(const ir::Node& node);
   const ir::Node* find_twin(const ir::Node& node) const;
   void record_state(const OpEntry& op, const Values& inputs, const Values& results);
 

@@ -13,6 +13,12 @@ Value* current(Value* value) {
   return value;
 }
 
+std::vector<const Tensor*> types_of(const std::vector<Value*>& values) {
+  std::vector<const Tensor*> types;
+  for (const Value* value : values) types.push_back(value != nullptr ? &value->type : nullptr);
+  return types;
+}
+
 std::vector<Node*> Value::readers() const {
   std::vector<Node*> found;
   std::unordered_set<const Node*> seen;

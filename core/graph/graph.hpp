@@ -39,6 +39,12 @@ struct Value : TenonValue {
 /// Follows replacements. Null stays null.
 Value* current(Value* value);
 
+/// Null where a value is.
+std::vector<const Tensor*> types_of(const std::vector<Value*>& values);
+
+/// The traits of a node whose outputs do not follow from its inputs alone, or are not all that it does.
+inline constexpr uint32_t impure = TENON_OP_RANDOM | TENON_OP_SIDE_EFFECT | TENON_OP_COLLECTIVE;
+
 /// The node of the user's model from which a lowered node descends.
 struct Origin {
   std::string label;  ///< "node 'conv1'", or "the node that makes 'y'"

@@ -2,6 +2,7 @@ find_package(hwy REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(tenon_common STATIC ${sources})
+compile_by_folder(tenon_common)
 target_include_directories(tenon_common PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(tenon_common PUBLIC Tenon::sdk hwy::hwy)
 target_link_options(tenon_common INTERFACE LINKER:--as-needed)

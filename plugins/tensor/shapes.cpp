@@ -146,7 +146,6 @@ TENON_OPS(pack) {
       .output("output", "V", param::any_kind)
       .type("V", any_type)
       .traits(trait::identity)
-      .role("identity")
       .simplify(pass_through)
       .expansion(pass_through);
 

@@ -82,10 +82,13 @@ struct Registration {
 }  // namespace detail
 }  // namespace tenon
 
-#define TENON_OPS(pack)                                                        \
-  [[gnu::cold]] static void tenon_register(const tenon::Pack&);                \
-  static const tenon::detail::Registration tenon_registration(tenon_register); \
-  static void tenon_register(const tenon::Pack&(pack))
+// Each block has names of its own, so that several files can be compiled as one.
+#define TENON_OPS(pack) TENON_DETAIL_NUMBERED_OPS(pack, __COUNTER__)
+#define TENON_DETAIL_NUMBERED_OPS(pack, number) TENON_DETAIL_OPS(pack, number)
+#define TENON_DETAIL_OPS(pack, number)                                                           \
+  [[gnu::cold]] static void tenon_register_##number(const tenon::Pack&);                         \
+  static const tenon::detail::Registration tenon_registration_##number(tenon_register_##number); \
+  static void tenon_register_##number(const tenon::Pack&(pack))
 
 // tenon_add_pack() defines the name and the version.
 #ifdef TENON_PACK_NAME
