@@ -9,7 +9,7 @@
 namespace tenon {
 namespace {
 
-enum Input { scores_input, targets_input, input_lengths_input, target_lengths_input };
+enum CtcInput { frames_input, targets_input, input_lengths_input, target_lengths_input };
 
 /// Steps times classes and labels per thread, worth a few microseconds.
 constexpr int64_t grain_cells = 4096;
@@ -17,7 +17,7 @@ constexpr int64_t grain_cells = 4096;
 int batch_axis(const AttributeReader& node) { return node.attribute<bool>("batch_first") ? 0 : 1; }
 
 void ctc_shape(Infer& c) {
-  const Dims scores = c.dims(scores_input, "the input of class scores", 3);
+  const Dims scores = c.dims(frames_input, "the input of class scores", 3);
   const Dim batch = scores[batch_axis(c)];
   c.expect(targets_input, "the padded target", {batch, Dim()});
   c.expect(input_lengths_input, "input_lengths", {batch});
@@ -31,9 +31,9 @@ template <class T>
 class CtcKernel {
  public:
   explicit CtcKernel(Prepare& p)
-      : batch_(p.input(scores_input).size(batch_axis(p))),
-        steps_(p.input(scores_input).size(1 - batch_axis(p))),
-        classes_(p.input(scores_input).size(2)),
+      : batch_(p.input(frames_input).size(batch_axis(p))),
+        steps_(p.input(frames_input).size(1 - batch_axis(p))),
+        classes_(p.input(frames_input).size(2)),
         width_(p.input(targets_input).size(1)),
         sample_stride_(batch_axis(p) == 0 ? steps_ * classes_ : classes_),
         step_stride_(batch_axis(p) == 0 ? classes_ : batch_ * classes_),
@@ -81,7 +81,7 @@ class CtcKernel {
     T* gradient = call.output(1) ? call.out<T>(1) + n * sample_stride_ : nullptr;
     const Alignment<T> problem{.steps = input_lengths_(call)[n],
                                .stride = step_stride_,
-                               .scores = call.in<T>(scores_input) + n * sample_stride_,
+                               .scores = call.in<T>(frames_input) + n * sample_stride_,
                                .normalizer = normalizer,
                                .gradient = gradient,
                                .target = read_target(call, n),
@@ -122,13 +122,13 @@ void ctc_gradient(Gradient& g) {
   const Values both = emit(2, "ai.tenon.CtcLosses", g.inputs(), g.attributes());
   replace(g.output(0), both[0]);
   replace(g.output(1), both[1]);
-  g.set(scores_input, both[1] * unsqueeze(g.output_grad(0), {1 - batch_axis(g), 2}));
+  g.set(frames_input, both[1] * unsqueeze(g.output_grad(0), {1 - batch_axis(g), 2}));
 }
 
 /// The node's own operands, as ai.tenon.CtcLosses takes them.
 Values ctc_losses(const Rule& node, Attributes attributes) {
   Values inputs = node.inputs();
-  inputs[scores_input] = widen(inputs[scores_input]);
+  inputs[frames_input] = widen(inputs[frames_input]);
   attributes.emplace_back("blank", node.attribute<int64_t>("blank"));
   return emit(2, "ai.tenon.CtcLosses", inputs, attributes);
 }
@@ -139,7 +139,7 @@ Value per_label(const Rule& node, Value losses) {
 
 Values graphcore_ctc(Rule& node) {
   const int64_t named_type = node.attribute_or("dtype", node.attribute<int64_t>("outDataType"));
-  const DType dtype = named_type != 0 ? to_dtype(named_type) : node.input(scores_input).dtype();
+  const DType dtype = named_type != 0 ? to_dtype(named_type) : node.input(frames_input).dtype();
   require(floats.contains(dtype), "outDataType is ", dtype, ", but must be a float type");
   const Values both = ctc_losses(node, {{"zero_infinity", node.attribute<bool>("zeroInfinity")}});
   const Value losses = node.attribute<std::string_view>("reduction") == "Mean" ? per_label(node, both[0]) : both[0];

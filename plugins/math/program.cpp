@@ -11,7 +11,7 @@ namespace {
 /// Long enough to hide the cost of calling a loop, and short enough for a dozen buffers to share L1.
 constexpr int64_t usual_block = 512;
 /// The elements of an arithmetic loop that pay for a thread.
-constexpr int64_t min_thread_work = 16384;
+constexpr int64_t min_thread_elements = 16384;
 
 /// A run that is worth a call to fill it with wide vectors.
 constexpr int64_t long_run = 32;
@@ -93,7 +93,7 @@ class Program {
     int64_t total_cost = 0;
     for (const Step& step : steps_) total_cost += step.loop.cost;
     blocks_ = ceil_div(count_, block_);
-    grain_ = ceil_div(min_thread_work, total_cost * block_);
+    grain_ = ceil_div(min_thread_elements, total_cost * block_);
     buffered_ = buffered_ || steps_.size() > 1;
     buffer_bytes_ = buffered_ ? round_up(block_ * widest, 64) : 0;
     thread_bytes_ = buffer_bytes_ * static_cast<int64_t>(inputs_.size() + steps_.size());

@@ -101,7 +101,7 @@ Run prepare_packed(Prepare& p) {
   };
 }
 
-Values pack_constant(Rule& r) {
+Values pack_quantized_constant(Rule& r) {
   const Value b = r.input(1);
   if (r.device() != "cpu" || !b.constant() || b.rank() != 2) return {};
   const Value packed = emit("ai.tenon.PackQuantized", {b, r.input(3)});
@@ -197,7 +197,7 @@ TENON_OPS(pack) {
         pack_input(b, 0, b.size(0), b.size(1), call.input(1), call.out<int32_t>(0));
       });
 
-  pack.rewrite("packed 8-bit weights", "MatMulInteger", Stage::fuse, pack_constant);
+  pack.rewrite("packed 8-bit weights", "MatMulInteger", Stage::fuse, pack_quantized_constant);
   pack.rewrite("scale into 8-bit product", "Mul", Stage::fuse, absorb_scale);
 }
 

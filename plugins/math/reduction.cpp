@@ -15,7 +15,7 @@ constexpr int64_t max_terms = 128;
 /// The columns whose results stay in L1 while the rows pass.
 constexpr int64_t max_columns = 1024;
 /// The elements that pay for a thread.
-constexpr int64_t min_thread_work = 32768;
+constexpr int64_t min_thread_terms = 32768;
 
 /// From [outer, length, inner] to [outer, chunks(), inner].
 struct Pass {
@@ -24,13 +24,13 @@ struct Pass {
 
   void run(const std::byte* x, std::byte* y) const {
     if (inner == 1 && chunks() == 1) {
-      return parallel_for(outer, ceil_div(min_thread_work, length), [&](int64_t begin, int64_t end) {
+      return parallel_for(outer, ceil_div(min_thread_terms, length), [&](int64_t begin, int64_t end) {
         kernel(x + begin * length * element_size, length, length, end - begin, y + begin * element_size);
       });
     }
     const int64_t strips = ceil_div(inner, max_columns);
     const int64_t chunk_count = chunks();
-    const int64_t grain = ceil_div(min_thread_work, std::min(length, chunk()) * std::min(inner, max_columns));
+    const int64_t grain = ceil_div(min_thread_terms, std::min(length, chunk()) * std::min(inner, max_columns));
     parallel_for(outer * chunk_count * strips, grain, [&](int64_t begin, int64_t end) {
       for (int64_t item = begin; item < end; ++item) {
         const int64_t row = item / strips;

@@ -9,7 +9,7 @@
 namespace tenon {
 namespace {
 
-enum Input { query, key, value, mask, past_key, past_value, key_lengths };
+enum Input { query_input, key_input, value_input, mask_input, past_key, past_value, key_lengths };
 
 Value size_along(Value x, int64_t axis) {
   return emit("Gather", {shape_of(x), scalar(DType::int64, static_cast<double>(axis))});
@@ -34,7 +34,7 @@ Value without_heads(Value y) { return merge_axes(transpose(y, {0, 2, 1, 3}), 2);
 Value score_bias(const Rule& r, Value k) {
   const DType dtype = k.dtype();
   const Value hidden = scalar(dtype, -INFINITY);
-  Value bias = r.input(mask);
+  Value bias = r.input(mask_input);
   if (bias) {
     require(bias.rank() >= 1 && bias.rank() <= 4, "attn_mask has the shape ", bias.dims(),
             ", but rank 1 to 4 is expected");
@@ -74,9 +74,9 @@ class HeadGroups {
 };
 
 Values attention(Rule& r) {
-  Value q = with_heads(r, r.input(query), "Q", "q_num_heads");
-  Value k = with_heads(r, r.input(key), "K", "kv_num_heads");
-  Value v = with_heads(r, r.input(value), "V", "kv_num_heads");
+  Value q = with_heads(r, r.input(query_input), "Q", "q_num_heads");
+  Value k = with_heads(r, r.input(key_input), "K", "kv_num_heads");
+  Value v = with_heads(r, r.input(value_input), "V", "kv_num_heads");
   same(k.dim(1), v.dim(1), "the heads of K and V");
   const bool has_past = static_cast<bool>(r.input(past_key));
   require(has_past == static_cast<bool>(r.input(past_value)), "past_key and past_value must be given together");
@@ -120,7 +120,7 @@ Values attention(Rule& r) {
     shown = groups.merge(Values{scores, masked, capped, weights}[stage]);
   }
   y = groups.merge(y);
-  return {r.input(query).rank() == 3 ? without_heads(y) : y, k, v, shown};
+  return {r.input(query_input).rank() == 3 ? without_heads(y) : y, k, v, shown};
 }
 
 /// Turns pairs of channels by the angles of their positions.

@@ -121,7 +121,7 @@ void pool_regions(Call& call, T /*type*/) {
   });
 }
 
-Dims pooled_dims(const Infer& c) {
+Dims region_pool_dims(const Infer& c) {
   const Dim regions = same(c.dims(1, "rois", 2)[0], c.dims(2, "batch_indices", 1)[0], "the counts of rois and indices");
   c.expect(1, "rois", {regions, 4});
   const Ints bins{c.attribute<int64_t>("output_height"), c.attribute<int64_t>("output_width")};
@@ -232,14 +232,14 @@ void non_max_suppression(Call& call) {
 TENON_OPS(pack) {
   region_kernel_schema(pack, "RegionPool")
       .doc("RoiAlign, or in the mode whole_pixels MaxRoiPool. As in torchvision, the regions get no gradient.")
-      .shape([](Infer& c) { c.set(0, pooled_dims(c)); })
+      .shape([](Infer& c) { c.set(0, region_pool_dims(c)); })
       .gradient([](Gradient& g) {
         g.set(0, emit("ai.tenon.RegionPoolGrad", g.inputs().append(g.output_grad(0)), g.attributes()));
         g.zero(1);
       });
 
   region_kernel_schema(pack, "RegionPoolGrad").doc("The gradient of RegionPool.").input("dY", "T").shape([](Infer& c) {
-    c.expect(3, "dY", pooled_dims(c));
+    c.expect(3, "dY", region_pool_dims(c));
     like_input(c);
   });
 

@@ -7,7 +7,7 @@ namespace {
 
 constexpr double default_ratio = 0.5;
 /// Elements that are worth a thread.
-constexpr int64_t grain = 4096;
+constexpr int64_t dropout_grain = 4096;
 
 template <class T>
 void dropout(Call& call, T /*type*/) {
@@ -22,7 +22,7 @@ void dropout(Call& call, T /*type*/) {
   const T* x = call.in<T>(0);
   T* y = call.out<T>(0);
   bool* mask = call.out<bool>(1);
-  parallel_for(call.input(0).count(), grain, [&](int64_t begin, int64_t end) {
+  parallel_for(call.input(0).count(), dropout_grain, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const bool kept = random.bits(i) >= threshold;
       y[i] = x[i] * factors[kept ? 1 : 0];

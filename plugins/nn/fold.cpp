@@ -8,7 +8,7 @@ namespace tenon {
 namespace {
 
 /// Bytes that are worth a thread.
-constexpr int64_t grain = 32768;
+constexpr int64_t fold_grain = 32768;
 
 /// The taps of an image's first layer are a few bytes long, where calling memcpy would cost more than the copy.
 inline void copy_bytes(const std::byte* from, int64_t count, std::byte* to) {
@@ -29,7 +29,7 @@ Run prepare_unfold(Prepare& p) {
   const int64_t length = p.input(0).size(-1) * size_of(p.input(0).dtype());
   return [=](Call& call) {
     const int64_t row = window.taps() * length;
-    parallel_for(window.images() * window.output_pixels(), ceil_div(grain, row), [&](int64_t begin, int64_t end) {
+    parallel_for(window.images() * window.output_pixels(), ceil_div(fold_grain, row), [&](int64_t begin, int64_t end) {
       unfold(window, {begin, end}, call.input(0).raw(), length, length, call.output(0).raw() + begin * row, row);
     });
   };

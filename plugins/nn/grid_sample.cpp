@@ -7,7 +7,7 @@ namespace tenon {
 namespace {
 
 /// Samples that are worth a thread.
-constexpr int64_t grain = 2048;
+constexpr int64_t sample_grain = 2048;
 
 /// A pixel that a sample reads, with its weight and that weight's derivative by one coordinate.
 struct Tap {
@@ -132,7 +132,7 @@ void sample(const Sampling& s, const Call& call) {
   const T* x = call.in<T>(0);
   const T* grid = call.in<T>(1);
   T* y = call.out<T>(0);
-  parallel_for(s.images * s.points, ceil_div(grain, s.channels), [&](int64_t begin, int64_t end, int thread) {
+  parallel_for(s.images * s.points, ceil_div(sample_grain, s.channels), [&](int64_t begin, int64_t end, int thread) {
     Tap* taps = s.taps_of(call, thread);
     for (int64_t point = begin; point < end; ++point) {
       const int64_t count = s.sampler.taps(grid + point * s.sampler.rank(), 0, taps);

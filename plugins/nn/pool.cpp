@@ -8,7 +8,7 @@ namespace tenon {
 namespace {
 
 /// Elements read that are worth a thread.
-constexpr int64_t grain = 16384;
+constexpr int64_t pool_grain = 16384;
 
 /// Without kernel_shape, the window is the whole image.
 Dims kernel_of(const Signature& s) {
@@ -42,7 +42,7 @@ template <class T>
 Run prepare_pool(Prepare& p) {
   return [pool = pool_of(p)](Call& call) {
     const Window& window = pool.window;
-    parallel_for(window.images() * window.output_pixels(), ceil_div(grain, window.taps() * pool.channels),
+    parallel_for(window.images() * window.output_pixels(), ceil_div(pool_grain, window.taps() * pool.channels),
                  [&](int64_t begin, int64_t end) {
                    pool_kernels(T{}).forward(pool, {begin, end}, call.in<T>(0), call.out<T>(0));
                  });

@@ -8,12 +8,12 @@
 namespace tenon {
 namespace {
 
-enum Input { data_input, roi_input, scales_input, sizes_input, gradient_input };
+enum ResizeInput { data_input, roi_input, scales_input, sizes_input, gradient_input };
 
 /// Elements that are worth a thread.
-constexpr int64_t grain = 8192;
+constexpr int64_t resize_grain = 8192;
 
-bool is_given(const Signature& s, Input input) { return s.input(input) && s.input(input).count() > 0; }
+bool is_given(const Signature& s, ResizeInput input) { return s.input(input) && s.input(input).count() > 0; }
 
 /// The axes that roi, scales and sizes list.
 Ints listed_axes(const Signature& s) {
@@ -241,7 +241,7 @@ std::vector<Pass> resize_passes(const Signature& s) {
 template <class F>
 void for_rows(const Pass& pass, const F& f) {
   const Matrix& matrix = pass.matrix;
-  parallel_for(pass.outer * matrix.rows(), ceil_div(grain, pass.inner + 1), [&](int64_t begin, int64_t end) {
+  parallel_for(pass.outer * matrix.rows(), ceil_div(resize_grain, pass.inner + 1), [&](int64_t begin, int64_t end) {
     int64_t block = begin / matrix.rows();
     int64_t row = begin % matrix.rows();
     for (int64_t line = begin; line < end; ++line) {
