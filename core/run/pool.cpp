@@ -10,7 +10,6 @@
 namespace tenon {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 
 class alignas(64) Worker {
  public:
@@ -48,17 +47,11 @@ class alignas(64) Worker {
  private:
   [[noreturn]] void serve() {
     // Long enough to stay awake between the calls of a busy caller, whose own work may be serial for a while.
-    constexpr Clock::duration awake = 2ms;
+    constexpr auto awake = 2ms;
     const ThreadScope scope(1);
     while (true) {
-      const Clock::time_point bedtime = Clock::now() + awake;
       Offer* offer = nullptr;
-      int polls = 0;
-      wait_until([&] {
-        offer = mailbox_.load(std::memory_order_relaxed);
-        return offer != nullptr || (++polls % 64 == 0 && Clock::now() > bedtime);
-      });
-      if (offer == nullptr) {
+      if (!wait_until([&] { return (offer = mailbox_.load(std::memory_order_relaxed)) != nullptr; }, awake)) {
         asleep_.store(1);
         if (mailbox_.load() == nullptr) asleep_.wait(1);
         asleep_.store(0);
@@ -87,9 +80,7 @@ void Offer::make(Work work, void* user, int& next_worker, int most_workers) {
 }
 
 void Offer::allow_time() const {
-  if (worker_ == nullptr) return;
-  const Clock::time_point deadline = Clock::now() + (woke_worker_ ? 200us : 10us);
-  wait_until([&] { return !worker_->holds(*this) || Clock::now() > deadline; });
+  if (worker_ != nullptr) wait_until([&] { return !worker_->holds(*this); }, woke_worker_ ? 200us : 10us);
 }
 
 bool Offer::take_back() {

@@ -2,22 +2,30 @@
 // worker that another process has pushed off its core holds nobody up, and callers never outnumber the cores by much.
 #pragma once
 
-#include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <thread>
 
 namespace tenon {
 
-/// Spins until done(), and after a few microseconds lets other threads run, since what it waits for may need the core.
+/// Spins until done(), or returns false once `limit` has passed. After a while it lets other threads run, since what
+/// it waits for may need this core; but not at once, since a busy neighbour would keep the core for milliseconds.
 template <class F>
-void wait_until(F done) {
-  constexpr int spins_before_yielding = 1000;
-  for (int spins = 0; !done(); ++spins) {
-    if (spins >= spins_before_yielding) std::this_thread::yield();
+bool wait_until(F done, std::chrono::microseconds limit = std::chrono::hours(24 * 365)) {
+  constexpr std::chrono::microseconds before_yielding(500);
+  constexpr int spins_per_look = 32;  // at the clock
+  std::chrono::steady_clock::time_point start;
+  for (bool is_first = true;; is_first = false) {
+    for (int spin = 0; spin < spins_per_look; ++spin) {
+      if (done()) return true;
 #if defined(__x86_64__)
-    __builtin_ia32_pause();
+      __builtin_ia32_pause();
 #endif
-    spins = std::min(spins, spins_before_yielding);
+    }
+    const auto now = std::chrono::steady_clock::now();
+    if (is_first) start = now;
+    if (now - start > limit) return false;
+    if (now - start > before_yielding) std::this_thread::yield();
   }
 }
 
