@@ -159,7 +159,7 @@ def test_a_loaded_model_may_have_ops_that_no_pack_offers():
 
 
 def test_saving(b, tmp_path):
-    bias = b.weight("bias", random(4), feedable=True, group="consecutive", group_size=2)
+    bias = b.weight("bias", random(4), feedable=True, group="consecutive", group_size=1)
     b.output(b.Add(b.MatMul("x", "w"), bias))
     b.store_externally(["w", bias], "weights.bin")
     b.save(tmp_path / "model.onnx")
@@ -168,7 +168,7 @@ def test_saving(b, tmp_path):
     assert (tmp_path / "weights.bin").stat().st_size == 64
     saved = onnx.load(tmp_path / "model.onnx")
     assert [value.name for value in saved.graph.input] == ["x", "bias"]
-    assert b.metadata()["__comm_group_size/bias"] == "2"
+    assert b.metadata()["__comm_group_size/bias"] == "1"
     w, added = map(numpy_helper.to_array, saved.graph.initializer)
     x = random(2, 3)
     for name in ("model.onnx", "model.textproto"):
