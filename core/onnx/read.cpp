@@ -3,6 +3,8 @@
 #include <google/protobuf/text_format.h>
 #include <onnx/defs/parser.h>
 
+#include <fstream>
+
 #include "core/onnx/tensor_proto.hpp"
 #include "core/packs/op.hpp"
 #include "core/support/files.hpp"
@@ -318,12 +320,14 @@ class Reader {
   uint64_t node_count_ = 0;
 };
 
-onnx::ModelProto parse_binary(std::string_view bytes) {
+/// `stream`, if given, has the same bytes.
+onnx::ModelProto parse_binary(std::string_view bytes, std::istream* stream = nullptr) {
   require(!bytes.starts_with("version https://git-lfs"), "it is a Git LFS pointer, not the model; run `git lfs pull`");
   require(!bytes.starts_with("PK\3\4"), "it is a zip archive, as torch.save writes, not an ONNX model");
   require(bytes.size() <= INT_MAX, "it is over protobuf's limit of 2 GB; save it with external data");
   onnx::ModelProto proto;
-  require(proto.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())),
+  require(stream != nullptr ? proto.ParseFromIstream(stream)
+                            : proto.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())),
           "it is not a valid ONNX model: it is truncated or damaged, or its graphs are nested too deeply");
   return proto;
 }
@@ -361,31 +365,33 @@ onnx::ModelProto parse_protobuf_text(std::string_view chars) {
   return proto;
 }
 
-Model read_in_memory(onnx::ModelProto (*parse)(std::string_view), std::string_view content) {
-  return within([] { return "the model"; },
-                [&] {
-                  onnx::ModelProto proto = parse(content);
-                  return Reader(proto, std::nullopt).read();
-                });
+/// `parse` gives the message, and `file` is where it came from.
+template <class Parse>
+Model read_model(const std::optional<std::filesystem::path>& file, Parse parse) {
+  const auto read = [&] {
+    onnx::ModelProto proto = parse();
+    return Reader(proto, file).read();
+  };
+  return within([&] { return file ? "'" + file->string() + "'" : "the model"; }, read);
 }
 
 }  // namespace
 
 Model Model::load(const std::filesystem::path& file) {
-  std::optional<MappedFile> mapped(file);
-  return within([&] { return "'" + file.string() + "'"; },
-                [&] {
-                  const std::string extension = lowercase(file.extension().string());
-                  const auto parse = extension == ".onnxtxt"     ? parse_onnx_text
-                                     : extension == ".textproto" ? parse_protobuf_text
-                                                                 : parse_binary;
-                  onnx::ModelProto proto = parse(mapped->bytes);
-                  mapped.reset();
-                  return Reader(proto, file).read();
-                });
+  const MappedFile mapped(file);
+  const std::string extension = lowercase(file.extension().string());
+  if (extension == ".onnxtxt") return read_model(file, [&] { return parse_onnx_text(mapped.bytes); });
+  if (extension == ".textproto") return read_model(file, [&] { return parse_protobuf_text(mapped.bytes); });
+  // Parsing the mapping would hold the file's pages beside the message.
+  std::ifstream stream(file, std::ios::binary);
+  return read_model(file, [&] { return parse_binary(mapped.bytes, &stream); });
 }
 
-Model Model::from_bytes(std::string_view bytes) { return read_in_memory(parse_binary, bytes); }
-Model Model::from_text(std::string_view onnx_text) { return read_in_memory(parse_onnx_text, onnx_text); }
+Model Model::from_bytes(std::string_view bytes) {
+  return read_model({}, [&] { return parse_binary(bytes); });
+}
+Model Model::from_text(std::string_view onnx_text) {
+  return read_model({}, [&] { return parse_onnx_text(onnx_text); });
+}
 
 }  // namespace tenon

@@ -90,6 +90,8 @@ struct NodeOptions {
 
 struct NodeAttribute;
 using NodeAttributes = std::vector<NodeAttribute>;
+/// A default argument, where NodeAttribute is not complete yet.
+inline const NodeAttributes& no_attributes();
 
 /// Adds to one graph of a model. Copies and subgraph builders share the model, which one thread uses at a time.
 /// Tensors are named by strings that are unique in the model. A call that throws leaves the model as it was.
@@ -130,8 +132,9 @@ class Builder {
 
   /// Checks a node, infers its outputs and adds it. `type` needs its domain, as in "ai.graphcore.LSTM", only if ONNX
   /// or another domain has an op of the same name.
-  Outputs op(const std::string& type, const std::vector<Operand>& inputs, const NodeAttributes& attributes = {},
-             const NodeOptions& options = {}, const SourceLine& at = {});
+  Outputs op(const std::string& type, const std::vector<Operand>& inputs,
+             const NodeAttributes& attributes = no_attributes(), const NodeOptions& options = {},
+             const SourceLine& at = {});
   /// A copy of a tensor that recomputation keeps.
   std::string checkpoint(const std::string& tensor, const SourceLine& at = {});
 
@@ -203,5 +206,10 @@ struct NodeAttribute {
   std::string name;
   Value value;
 };
+
+inline const NodeAttributes& no_attributes() {
+  static const NodeAttributes none;
+  return none;
+}
 
 }  // namespace tenon
