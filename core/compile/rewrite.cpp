@@ -12,7 +12,8 @@ namespace {
 using ir::Node;
 using ir::Value;
 
-constexpr int max_sweeps = 1000;  // of one stage; more means that two rewrites undo each other
+// More rewrites than this for each node, in one stage, means that some undo each other.
+constexpr int64_t most_rewrites_per_node = 100;
 
 bool is_read(const Value* value) {
   if (value == nullptr) return false;
@@ -59,15 +60,14 @@ bool try_rewrite(Emitter& emitter, const RewriteEntry& entry, Node& node) {
 }
 
 /// Offers each node to the rewrites, and what they make at once too, so that a chain fuses in one sweep.
-bool sweep(Emitter& emitter, std::span<const RewriteEntry* const> entries) {
-  constexpr size_t most_growth = 100;
+/// Returns whether another sweep may find more. Each rewrite spends from `budget`.
+bool sweep(Emitter& emitter, std::span<const RewriteEntry* const> entries, int64_t& budget) {
   ir::Graph& graph = emitter.graph();
   graph.prune();
   retire_unread(graph.nodes);
   std::vector<Node*> pending(graph.nodes.rbegin(), graph.nodes.rend());
-  const size_t limit = (graph.nodes.size() + 10) * most_growth;
   bool changed = false;
-  for (size_t applied = 0; !pending.empty();) {
+  while (!pending.empty()) {
     Node& node = *pending.back();
     pending.pop_back();
     const std::string op = qualified(node.domain, node.op_type);
@@ -79,7 +79,11 @@ bool sweep(Emitter& emitter, std::span<const RewriteEntry* const> entries) {
         return text("the rewrite '", entry->name, "' of pack ", entry->rule.pack->name, " at ", describe(node));
       };
       if (!within(place, [&] { return try_rewrite(emitter, *entry, node); })) continue;
-      if (++applied > limit) fail(place(), ": rewriting does not end");
+      if (--budget < 0) {
+        // The graph is right after every rewrite, so it can run as it is.
+        log::warning(place() + ": rewriting does not end, and is stopped here");
+        return false;
+      }
       pending.insert(pending.end(), graph.nodes.rbegin(), graph.nodes.rend() - static_cast<ptrdiff_t>(old_count));
       changed = true;
       break;
@@ -101,9 +105,8 @@ void rewrite(Emitter& emitter, int last_stage) {
   const bool was_in_place = std::exchange(emitter.in_place, true);
   for (auto first = all.begin(); context.optimize && first != all.end() && (*first)->stage <= last_stage;) {
     const auto last = std::find_if(first, all.end(), [&](auto* entry) { return entry->stage != (*first)->stage; });
-    for (int sweeps = 0; sweep(emitter, {first, last}); ++sweeps) {
-      require(sweeps < max_sweeps, "the rewrites of stage ", (*first)->stage, " do not end");
-    }
+    int64_t budget = (std::ssize(emitter.graph().nodes) + 10) * most_rewrites_per_node;
+    while (sweep(emitter, {first, last}, budget)) continue;
     first = last;
   }
   emitter.in_place = was_in_place;

@@ -147,12 +147,13 @@ def assert_same(optimized, plain):
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_random_graphs(seed):
+def test_random_graphs(seed, capfd):
     case = RandomGraph(seed).case()
     plain = case.run(optimize=False)
     assert_same(case.run(optimize=True), plain)
     seeds = [random(*y.shape) for y in plain]
     assert_same(*(case.gradients(*seeds, wrt=list(case.feed), optimize=optimize) for optimize in (True, False)))
+    assert "does not end" not in capfd.readouterr().err
 
 
 def test_the_random_graphs_reach_the_rewrites():
