@@ -82,8 +82,8 @@ class Placement {
     return nullptr;
   }
 
-  /// Control flow, and checks and prints that make nothing.
-  static bool belongs_on_host(const Node& node) { return node.outputs.empty() || node.has_bodies(); }
+  /// Control flow, checks and prints. An expansion would lose a side effect.
+  static bool belongs_on_host(const Node& node) { return node.has(TENON_OP_SIDE_EFFECT) || node.has_bodies(); }
 
   /// Such as a zero state or a mask, which are no sizes or scales, and may be large.
   static bool makes_float_matrix(const Node& node) {
@@ -109,8 +109,8 @@ class Placement {
     const std::unordered_set<const Node*> shape_arithmetic = find_shape_arithmetic();
     bool changed = false;
     for (Node* node : std::vector(graph_.nodes)) {
-      if (!node->op->rules[TENON_RULE_EXPANSION] || shape_arithmetic.contains(node) || unexpandable_.contains(node) ||
-          find_kernel(*node) != nullptr) {
+      if (!node->op->rules[TENON_RULE_EXPANSION] || node->has(TENON_OP_SIDE_EFFECT) ||
+          shape_arithmetic.contains(node) || unexpandable_.contains(node) || find_kernel(*node) != nullptr) {
         continue;
       }
       try {
