@@ -115,6 +115,9 @@ class Placement {
       }
       try {
         emitter_.expand_in_place(*node);
+        // Its shape rule knows what the op requires, which its parts may not check, or not in the user's words.
+        node->only_checks =
+            !node->has(ir::impure) && !node->has_bodies() && node->op->kernel("cpu", kernel_type(*node)) != nullptr;
         changed = true;
       } catch (const Error& error) {
         // An expansion need not cover all that the CPU's kernel does.

@@ -37,7 +37,7 @@ const Attribute* Node::attribute(std::string_view name) const {
 }
 
 bool Node::reads(size_t i) const {
-  return inputs[i] != nullptr && (i >= input_count || !op->input(i).has(TENON_PARAM_SHAPE_ONLY));
+  return inputs[i] != nullptr && !only_checks && (i >= input_count || !op->input(i).has(TENON_PARAM_SHAPE_ONLY));
 }
 
 bool Node::has_bodies() const {
@@ -165,6 +165,8 @@ void Graph::prune() {
     value.is_result = false;
   }
   std::vector<Node*> roots;
+  std::copy_if(nodes.begin(), nodes.end(), std::back_inserter(roots),
+               [](const Node* node) { return node->only_checks; });
   const auto keep = [&](Value* result) {
     result->is_result = true;
     roots.push_back(result->producer);

@@ -77,9 +77,10 @@ struct Node : TenonNode {
   const KernelEntry* device_kernel = nullptr;  ///< if it runs on the session's device
   uint32_t traits = 0;                         ///< the op's and its bodies'
   std::shared_ptr<const Origin> origin;
-  uint64_t stream = 0;   ///< tells its random numbers from other nodes'
-  int64_t position = 0;  ///< nodes run in this order, where their inputs allow
-  bool retired = false;  ///< nothing reads its outputs' elements any more
+  uint64_t stream = 0;       ///< tells its random numbers from other nodes'
+  int64_t position = 0;      ///< nodes run in this order, where their inputs allow
+  bool only_checks = false;  ///< other nodes do its work, and plans just run its shape rule
+  bool retired = false;      ///< nothing reads its outputs' elements any more
 };
 
 /// "node 'conv1' (Conv, pack nn)"

@@ -81,8 +81,8 @@ class Plan::Builder {
     std::vector<Tensor*> results;
     operands.reserve(instruction.inputs.size());
     bool shapes_known = true;
-    bool data_known =
-        !node.has(ir::impure) && instruction.runtime->bodies.empty() && instruction.runtime->device == nullptr;
+    bool data_known = !node.only_checks && !node.has(ir::impure) && instruction.runtime->bodies.empty() &&
+                      instruction.runtime->device == nullptr;
     for (size_t i = 0; i < instruction.inputs.size(); ++i) {
       const int v = instruction.inputs[i];
       operands.push_back(v >= 0 ? &tensor(v) : nullptr);

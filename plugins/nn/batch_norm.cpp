@@ -206,9 +206,10 @@ Values batch_normalization(Rule& r) {
 
   const Values batch = with_batch_statistics(in, epsilon);
   // An empty batch has no statistics, and leaves the running ones as they are.
-  const Value step = cast(emit("Size", {x}) > 0, wide) * (1 - r.attribute<double>("momentum"));
+  const Value has_samples = emit("Size", {x}) > 0;
+  const double step = 1 - r.attribute<double>("momentum");
   const auto updated = [&](Value running, Value found) {
-    return cast(running + (found - running) * step, r.input(3).dtype());
+    return cast(running + where(has_samples, found - running, 0) * step, r.input(3).dtype());
   };
   return {cast(batch[0], x.dtype()), updated(in.mean, batch[1]), updated(in.variance, batch[2])};
 }
