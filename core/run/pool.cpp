@@ -32,8 +32,7 @@ class alignas(64) Worker {
   bool post(Offer& offer) {
     Offer* none = nullptr;
     if (!mailbox_.compare_exchange_strong(none, &offer)) return false;
-    offer.woke_worker_ = asleep_.load() != 0 && asleep_.exchange(0) != 0;
-    if (offer.woke_worker_) asleep_.notify_one();
+    if (asleep_.load() != 0 && asleep_.exchange(0) != 0) asleep_.notify_one();
     return true;
   }
 
@@ -80,7 +79,9 @@ void Offer::make(Work work, void* user, int& next_worker, int most_workers) {
 }
 
 void Offer::allow_time() const {
-  if (worker_ != nullptr) wait_until([&] { return !worker_->holds(*this); }, woke_worker_ ? 200us : 10us);
+  // Long enough for a sleeping worker to wake, or for a virtual machine's host to give its core back.
+  constexpr auto patience = 150us;
+  if (worker_ != nullptr) wait_until([&] { return !worker_->holds(*this); }, patience);
 }
 
 bool Offer::take_back() {

@@ -53,7 +53,6 @@ class alignas(64) Offer {
   Work work_ = nullptr;
   void* user_ = nullptr;
   class Worker* worker_ = nullptr;
-  bool woke_worker_ = false;
   std::atomic<bool> done_ = false;
 };
 
