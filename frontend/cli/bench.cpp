@@ -1,7 +1,6 @@
 // tenon bench
-#include <sys/resource.h>
-
 #include <cmath>
+#include <fstream>
 #include <random>
 #include <sstream>
 
@@ -62,6 +61,15 @@ Tensors make_inputs(const Arguments& arguments, const std::vector<ValueInfo>& in
   return arrays;
 }
 
+/// getrusage would count the peak of the parent process too.
+double peak_memory_mib() {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != "VmHWM:";) continue;
+  double kib = 0;
+  status >> kib;
+  return kib / 1024;
+}
+
 double milliseconds_of(const std::function<void()>& call) {
   const Stopwatch clock;
   call();
@@ -80,9 +88,7 @@ void measure(const Arguments& arguments, const char* what, double load_seconds, 
   std::ranges::sort(times);
   const double median = times[times.size() / 2];
   const double slow = times[times.size() * 9 / 10];
-  rusage usage{};
-  ::getrusage(RUSAGE_SELF, &usage);
-  const double peak_mib = static_cast<double>(usage.ru_maxrss) / 1024;
+  const double peak_mib = peak_memory_mib();
 
   const OpTimes op_times(call, std::clamp<size_t>(times.size() / 4, 1, most_profiled_runs));
   if (!arguments.trace.empty()) op_times.write_trace(arguments.trace);
