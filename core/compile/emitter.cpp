@@ -124,10 +124,11 @@ Values Emitter::settle(Node& node) {
   infer(node);
 
   const DType dtype = kernel_type(node);
-  const bool has_kernel = op.kernel("cpu", dtype) != nullptr || op.kernel(context_.device, dtype) != nullptr;
+  const bool has_kernel =
+      find_kernel(node, "cpu") != nullptr || (context_.stream && op.has_kernel(context_.device, dtype));
   const bool widens_ints = op.has(TENON_OP_WIDENS_INTS) && integers.contains(dtype) && dtype != DType::uint64;
   const DType wide = halves.contains(dtype) ? DType::float32 : widens_ints ? DType::int64 : dtype;
-  const bool can_run = has_kernel || op.kernel("cpu", wide) != nullptr;
+  const bool can_run = has_kernel || (wide != dtype && op.has_kernel("cpu", wide));
   const bool is_foreign = context_.goal == Context::Goal::save_standard && !node.domain.empty();
   if (is_foreign) context_.met_foreign_op = true;
   if (op.rules[TENON_RULE_EXPANSION] && (!can_run || is_foreign)) {

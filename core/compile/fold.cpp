@@ -40,7 +40,7 @@ bool every_output(const ir::Node& node, F test) {
 
 /// Nothing if the kernel fails; the run reports that, if the node is ever reached.
 std::vector<Tensor> evaluate(const ir::Node& node) {
-  NodeRuntime runtime{node.op->kernel("cpu", kernel_type(node))};
+  NodeRuntime runtime{find_kernel(node, "cpu")};
   if (runtime.kernel == nullptr) return {};
   std::vector<Tensor> made(node.outputs.size());
   std::vector<Tensor*> results(made.size());

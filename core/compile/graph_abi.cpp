@@ -1,5 +1,5 @@
 // The host's functions for reading a graph.
-#include "core/graph/graph.hpp"
+#include "core/compile/rewrite.hpp"
 #include "core/packs/host.hpp"
 #include "core/packs/op.hpp"
 
@@ -31,15 +31,8 @@ const ir::Attribute* find_attribute(const ir::Node& node, std::string_view name)
   return schema != nullptr && schema->has_default ? &schema->value : nullptr;
 }
 
-/// An annotation that every node has: the model's name for its first input, which is "" if a rule made that.
-int32_t input_name(const ir::Node& node, TenonAttribute& out) {
-  if (node.input_count == 0 || node.inputs[0] == nullptr) return 0;
-  out.type = TENON_ATTRIBUTE_STRING;
-  out.name = "__input_name";
-  out.count = 1;
-  out.data = node.inputs[0]->name.c_str();
-  return 1;
-}
+/// Null for a node that the current rewrite must leave alone.
+const ir::Node* visible(const ir::Node* node) { return node != nullptr && is_off_limits(*node) ? nullptr : node; }
 
 int32_t consumers(const TenonValue* handle, const TenonNode** nodes, int32_t capacity) {
   if (handle == nullptr) return 0;
@@ -49,7 +42,7 @@ int32_t consumers(const TenonValue* handle, const TenonNode** nodes, int32_t cap
     if (count < capacity) nodes[count] = node;
     ++count;
   };
-  for (const ir::Node* reader : value.readers()) add(reader);
+  for (const ir::Node* reader : value.readers()) add(visible(reader));
   if (value.is_result) add(nullptr);
   return count;
 }
@@ -63,7 +56,6 @@ TenonValue* operand(const std::vector<ir::Value*>& operands, int32_t index) {
 void serve_graph(TenonHost& table) {
   table.node_info = node_info;
   table.attribute = [](const TenonNode* node, const char* name, TenonAttribute* out) -> int32_t {
-    if (std::string_view(name) == "__input_name") return input_name(unwrap(node), *out);
     const ir::Attribute* found = find_attribute(unwrap(node), name);
     if (found != nullptr) found->to_abi(*out);
     return found != nullptr ? 1 : 0;
@@ -79,7 +71,8 @@ void serve_graph(TenonHost& table) {
   table.node_input = [](const TenonNode* node, int32_t index) { return operand(unwrap(node).inputs, index); };
   table.node_output = [](const TenonNode* node, int32_t index) { return operand(unwrap(node).outputs, index); };
   table.value_type = [](const TenonValue* value) { return unwrap(value).type.abi(); };
-  table.producer = [](const TenonValue* value) -> const TenonNode* { return unwrap(value).producer; };
+  table.value_name = [](const TenonValue* value) { return unwrap(value).name.c_str(); };
+  table.producer = [](const TenonValue* value) -> const TenonNode* { return visible(unwrap(value).producer); };
   table.consumers = consumers;
 }
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/compile/schema.hpp"
 #include "core/device/device.hpp"
 #include "core/support/log.hpp"
 #include "core/support/text.hpp"
@@ -14,6 +15,8 @@ using ir::Value;
 
 // More rewrites than this for each node, in one stage, means that some undo each other.
 constexpr int64_t most_rewrites_per_node = 100;
+
+thread_local const RewriteEntry* current_rewrite = nullptr;
 
 bool is_read(const Value* value) {
   if (value == nullptr) return false;
@@ -43,6 +46,9 @@ bool try_rewrite(Emitter& emitter, const RewriteEntry& entry, Node& node) {
   std::vector<Node*>& nodes = emitter.graph().nodes;
   const size_t old_count = nodes.size();
   emitter.replaced.clear();
+  const std::unique_ptr<const RewriteEntry, void (*)(const RewriteEntry*)> scope(
+      current_rewrite = &entry, [](const RewriteEntry*) { current_rewrite = nullptr; });
+  if (is_off_limits(node)) return false;
   const Values results = emitter.apply(entry.rule, node, node.outputs.size(), true);
   if (std::any_of(results.begin(), results.end(), std::identity())) {
     for (size_t i = 0; i < results.size(); ++i) {
@@ -93,6 +99,13 @@ bool sweep(Emitter& emitter, std::span<const RewriteEntry* const> entries, int64
 }
 
 }  // namespace
+
+bool is_off_limits(const Node& node) {
+  if (!node.op->is_overridden || current_rewrite == nullptr || current_rewrite->stage < TENON_STAGE_SIMPLIFY)
+    return false;
+  const KernelEntry* kernel = find_kernel(node, "cpu");
+  return kernel != nullptr && kernel->pack != node.op->pack && kernel->pack != current_rewrite->rule.pack;
+}
 
 void rewrite(Emitter& emitter, int last_stage) {
   Context& context = emitter.context();

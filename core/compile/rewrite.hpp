@@ -9,4 +9,8 @@ namespace tenon {
 /// its bodies.
 void rewrite(Emitter& emitter, int last_stage = INT32_MAX);
 
+/// Whether the rewrite that this thread is running must not see a node, because another pack has overridden its
+/// kernel: a fusion would bypass that kernel.
+bool is_off_limits(const ir::Node& node);
+
 }  // namespace tenon

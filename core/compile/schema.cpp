@@ -115,6 +115,15 @@ DType kernel_type(const ir::Node& node) {
   return DType::undefined;
 }
 
+const KernelEntry* find_kernel(const ir::Node& node, std::string_view device) {
+  const DType dtype = kernel_type(node);
+  for (const KernelEntry& kernel : node.op->kernels) {
+    if (kernel.serves(device, dtype) && (kernel.accepts == nullptr || kernel.accepts(kernel.user, &node) != 0))
+      return &kernel;
+  }
+  return nullptr;
+}
+
 std::string describe_missing_ops(const ir::Graph& graph, const Registry& registry) {
   std::map<std::string, std::string> missing;
   std::map<std::string, int> newest;

@@ -19,6 +19,9 @@ std::vector<Tensor> check_against_schema(const ir::Node& node);
 /// The element type that picks the node's kernel.
 DType kernel_type(const ir::Node& node);
 
+/// The first kernel in search order that has the node's type and accepts the node; null if there is none.
+const KernelEntry* find_kernel(const ir::Node& node, std::string_view device);
+
 /// The error that names every op of a source graph that no pack offers; empty if there is none. An opset that is
 /// newer than the packs know is an error at once.
 std::string describe_missing_ops(const ir::Graph& graph, const Registry& registry);

@@ -27,12 +27,9 @@ const OpEntry& transfer_step() {
       const Tensor type = Tensor::of_type(*call->inputs[0]);
       return host().set_output_type(call, 0, type.abi());
     };
-    made.kernels.push_back({"cpu", any_type});
-    made.kernels[0].prepare.function = [](void*, TenonCall*, TenonPrepared* prepared) -> TenonStatus {
-      prepared->run = [](void*, TenonCall* call) {
-        return guarded([&] { Tensor::from_abi(call->outputs[0]).copy_from(Tensor::from_abi(call->inputs[0])); });
-      };
-      return TENON_OK;
+    made.kernels.push_back({"cpu", any_type, &core});
+    made.kernels[0].run = [](void*, TenonCall* call) {
+      return guarded([&] { Tensor::from_abi(call->outputs[0]).copy_from(Tensor::from_abi(call->inputs[0])); });
     };
     return made;
   }();
@@ -53,7 +50,7 @@ class Placement {
     std::set<std::string> fallbacks;
     for (Node* node : std::vector(graph_.nodes)) {
       const bool is_shapes = shape_arithmetic.contains(node);
-      node->device_kernel = is_shapes && !makes_float_matrix(*node) ? nullptr : find_kernel(*node);
+      node->device_kernel = is_shapes && !makes_float_matrix(*node) ? nullptr : device_kernel(*node);
       if (node->device_kernel == nullptr && !is_shapes && !belongs_on_host(*node)) {
         require(context_.allow_fallback, describe(*node), " has no kernel on the device ", device_->name(), " for ",
                 kernel_type(*node), " and these attributes, and `fallback` is error");
@@ -69,17 +66,11 @@ class Placement {
   }
 
  private:
-  const KernelEntry* find_kernel(const Node& node) const {
+  const KernelEntry* device_kernel(const Node& node) const {
     const auto is_tensor = [](const Value* value) {
       return value == nullptr || !(value->type.is_sequence() || value->type.is_optional());
     };
-    if (!std::all_of(node.inputs.begin(), node.inputs.end(), is_tensor)) return nullptr;
-    const DType dtype = kernel_type(node);
-    for (const KernelEntry& kernel : node.op->kernels) {
-      if (kernel.device != device_->name() || !(kernel.types.contains(dtype) || dtype == DType::undefined)) continue;
-      if (kernel.accepts == nullptr || kernel.accepts(kernel.prepare.user, &node) != 0) return &kernel;
-    }
-    return nullptr;
+    return std::ranges::all_of(node.inputs, is_tensor) ? find_kernel(node, device_->name()) : nullptr;
   }
 
   /// Control flow, checks and prints. An expansion would lose a side effect.
@@ -110,14 +101,13 @@ class Placement {
     bool changed = false;
     for (Node* node : std::vector(graph_.nodes)) {
       if (!node->op->rules[TENON_RULE_EXPANSION] || node->has(TENON_OP_SIDE_EFFECT) ||
-          shape_arithmetic.contains(node) || unexpandable_.contains(node) || find_kernel(*node) != nullptr) {
+          shape_arithmetic.contains(node) || unexpandable_.contains(node) || device_kernel(*node) != nullptr) {
         continue;
       }
       try {
         emitter_.expand_in_place(*node);
         // Its shape rule knows what the op requires, which its parts may not check, or not in the user's words.
-        node->only_checks =
-            !node->has(ir::impure) && !node->has_bodies() && node->op->kernel("cpu", kernel_type(*node)) != nullptr;
+        node->only_checks = !node->has(ir::impure) && !node->has_bodies() && find_kernel(*node, "cpu") != nullptr;
         changed = true;
       } catch (const Error& error) {
         // An expansion need not cover all that the CPU's kernel does.

@@ -17,7 +17,8 @@ void check(const char* error) {
 }
 
 const TenonCommunicator* find_communicator(const SessionOptions& options) {
-  return static_cast<const TenonCommunicator*>(Registry::discover(options.plugins)->service(TENON_COMMUNICATOR));
+  return static_cast<const TenonCommunicator*>(
+      Registry::discover(options.plugins, options.packs)->service(TENON_COMMUNICATOR));
 }
 
 void transmit(decltype(TenonCommunicator::send) send, int to, const Tensors& tensors) {

@@ -9,11 +9,8 @@ const AttributeSchema* OpEntry::attribute(std::string_view name) const {
   return nullptr;
 }
 
-const KernelEntry* OpEntry::kernel(std::string_view device, DType dtype) const {
-  for (const KernelEntry& entry : kernels) {
-    if (entry.device == device && (entry.types.contains(dtype) || dtype == DType::undefined)) return &entry;
-  }
-  return nullptr;
+bool OpEntry::has_kernel(std::string_view device, DType dtype) const {
+  return std::ranges::any_of(kernels, [&](const KernelEntry& kernel) { return kernel.serves(device, dtype); });
 }
 
 std::string qualified(std::string_view domain, std::string_view op_type) {

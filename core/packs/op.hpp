@@ -45,9 +45,16 @@ struct Callback {
 };
 
 struct KernelEntry {
+  bool serves(std::string_view on, DType dtype) const {
+    return device == on && (types.contains(dtype) || dtype == DType::undefined);
+  }
+
   std::string device;
   TypeSet types;
-  Callback<decltype(TenonKernel::prepare)> prepare;
+  const LoadedPack* pack = nullptr;
+  void* user = nullptr;
+  TenonCallback run = nullptr;  ///< or else:
+  decltype(TenonKernel::prepare) prepare = nullptr;
   uint64_t host_inputs = 0;
   decltype(TenonKernel::accepts) accepts = nullptr;
 };
@@ -59,8 +66,7 @@ struct OpEntry : TenonOp {
   const Parameter& input(size_t i) const { return inputs[std::min(i, inputs.size() - 1)]; }
   const Parameter& output(size_t i) const { return outputs[std::min(i, outputs.size() - 1)]; }
   const AttributeSchema* attribute(std::string_view name) const;
-  /// The first in search order; null if there is none.
-  const KernelEntry* kernel(std::string_view device, DType dtype) const;
+  bool has_kernel(std::string_view device, DType dtype) const;
 
   std::string domain;
   std::string op_type;
@@ -79,6 +85,7 @@ struct OpEntry : TenonOp {
   Callback<TenonCallback> shape_rule;
   std::array<Callback<TenonRule>, 3> rules;  ///< by TENON_RULE_*
   std::vector<KernelEntry> kernels;
+  bool is_overridden = false;  ///< has a CPU kernel from a pack that does not define it
 };
 
 /// "Relu", or "com.acme.Cube"

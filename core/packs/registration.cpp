@@ -1,4 +1,6 @@
 // The functions through which a pack says what it offers. They only take notes; the loader checks the whole.
+#include <cstring>
+
 #include "core/packs/host.hpp"
 #include "core/packs/op.hpp"
 
@@ -16,6 +18,18 @@ void record(const LoadedPack& pack, F f) noexcept {
   if (guarded(f) != TENON_OK && pack.refusal.empty()) const_cast<LoadedPack&>(pack).refusal = host().error();
 }
 
+/// A pack's struct, with zeros for the fields that its version lacks. `last` is the end of those of version 1.0.
+template <class Struct>
+Struct read_struct(const Struct* given, const char* name, size_t last) {
+  require(given != nullptr && given->size >= last, "it gives a ", name, " whose field `size` is not sizeof(", name,
+          ")");
+  Struct known = {};
+  std::memcpy(&known, given, std::min<size_t>(given->size, sizeof known));
+  return known;
+}
+#define READ_STRUCT(type, given, last_field) \
+  read_struct(given, #type, offsetof(type, last_field) + sizeof(type::last_field))
+
 void describe_pack(TenonPack* handle, const char* name, const char* version, uint32_t major, uint32_t minor) {
   LoadedPack& pack = unwrap(handle);
   pack.name = or_empty(name);
@@ -32,8 +46,37 @@ TenonOp* start_op(TenonPack* pack, const char* domain, const char* op_type, int3
       OpEntry{{}, domain_name(domain), or_empty(op_type), since, &unwrap(pack), defines});
 }
 
-Parameter to_parameter(const TenonParameter& given) {
-  return {or_empty(given.name), or_empty(given.type_variable), TypeSet(given.types), given.flags, given.replaced_by};
+template <std::vector<Parameter> OpEntry::*list>
+void add_parameter(TenonOp* op, const TenonParameter* parameter) {
+  record(*unwrap(op).pack, [&] {
+    const auto given = READ_STRUCT(TenonParameter, parameter, replaced_by);
+    (unwrap(op).*list)
+        .push_back({or_empty(given.name), or_empty(given.type_variable), TypeSet(given.types), given.flags,
+                    (given.flags & TENON_PARAM_STATE) != 0 ? given.replaced_by : -1});
+  });
+}
+
+void add_kernel(TenonOp* handle, const TenonKernel* kernel) {
+  OpEntry& op = unwrap(handle);
+  record(*op.pack, [&] {
+    const auto given = READ_STRUCT(TenonKernel, kernel, accepts);
+    require((given.run == nullptr) != (given.prepare == nullptr), "a kernel of ", op.op_type,
+            " must have either `run` or `prepare`");
+    op.kernels.push_back({or_empty(given.device), TypeSet(given.types), op.pack, given.user, given.run, given.prepare,
+                          given.host_inputs, given.accepts});
+  });
+}
+
+void add_device(TenonPack* handle, const TenonDevice* device) {
+  LoadedPack& pack = unwrap(handle);
+  record(pack, [&] {
+    const auto given = READ_STRUCT(TenonDevice, device, release_recording);
+    const bool records = given.record && given.replay && given.release_recording;
+    require(given.open && given.close && given.allocate && given.release && given.upload && given.download &&
+                given.copy && given.synchronize && (records || !given.record),
+            "its device '", or_empty(given.name), "' lacks a function");
+    pack.devices.push_back({or_empty(given.name), given, &pack});
+  });
 }
 
 AttributeSchema to_schema(const TenonAttribute& value, uint32_t flags, const TenonAttribute* choices) {
@@ -57,10 +100,8 @@ void serve_registration(TenonHost& table) {
   table.add_type_variable = [](TenonOp* op, const char* name, uint64_t types) {
     unwrap(op).type_variables.emplace_back(or_empty(name), TypeSet(types));
   };
-  table.add_input = [](TenonOp* op, const TenonParameter* input) { unwrap(op).inputs.push_back(to_parameter(*input)); };
-  table.add_output = [](TenonOp* op, const TenonParameter* output) {
-    unwrap(op).outputs.push_back(to_parameter(*output));
-  };
+  table.add_input = add_parameter<&OpEntry::inputs>;
+  table.add_output = add_parameter<&OpEntry::outputs>;
   table.add_attribute = [](TenonOp* op, const TenonAttribute* value, uint32_t flags, const TenonAttribute* choices) {
     record(*unwrap(op).pack, [&] { unwrap(op).attributes.push_back(to_schema(*value, flags, choices)); });
   };
@@ -74,13 +115,7 @@ void serve_registration(TenonHost& table) {
       op.rules[kind] = {rule, user, op.pack};
     });
   };
-  table.add_kernel = [](TenonOp* op, const TenonKernel* kernel) {
-    unwrap(op).kernels.push_back({or_empty(kernel->device),
-                                  TypeSet(kernel->types),
-                                  {kernel->prepare, kernel->user, unwrap(op).pack},
-                                  kernel->host_inputs,
-                                  kernel->accepts});
-  };
+  table.add_kernel = add_kernel;
   table.add_rewrite = [](TenonPack* pack, const char* name, const char* domain, const char* op_type, int32_t stage,
                          TenonRule rule, void* user) {
     const std::string op = op_type != nullptr ? qualified(domain_name(domain), op_type) : "";
@@ -89,9 +124,7 @@ void serve_registration(TenonHost& table) {
   table.add_option = [](TenonPack* pack, const TenonAttribute* value, const TenonAttribute* choices) {
     record(unwrap(pack), [&] { unwrap(pack).options.push_back(to_schema(*value, 0, choices)); });
   };
-  table.add_device = [](TenonPack* pack, const TenonDevice* device) {
-    unwrap(pack).devices.push_back({or_empty(device->name), *device, &unwrap(pack)});
-  };
+  table.add_device = add_device;
   table.add_service = [](TenonPack* pack, const char* name, const void* service) {
     unwrap(pack).services[or_empty(name)] = service;
   };

@@ -7,52 +7,69 @@
 
 namespace tenon {
 
-std::shared_ptr<const Registry> Registry::discover(const std::vector<std::filesystem::path>& first) {
+std::shared_ptr<const Registry> Registry::discover(const std::vector<std::filesystem::path>& first,
+                                                   const Setting& choices) {
+  using Key = std::pair<std::vector<const LoadedPack*>, PackChoices>;
   static std::mutex mutex;
-  static std::map<std::vector<const LoadedPack*>, std::shared_ptr<const Registry>> made;
+  static std::map<Key, std::shared_ptr<const Registry>> made;
   const std::vector<const LoadedPack*> packs = load_packs(first);
+  const Key key = {packs, PackChoices::read(choices, packs)};
   const std::lock_guard lock(mutex);
-  std::shared_ptr<const Registry>& registry = made[packs];
-  if (!registry) registry = std::make_shared<Registry>(packs);
+  std::shared_ptr<const Registry>& registry = made[key];
+  if (!registry) registry = std::make_shared<Registry>(packs, key.second);
   return registry;
 }
 
-Registry::Registry(std::vector<const LoadedPack*> packs) : packs_(std::move(packs)) {
-  std::map<std::string, const LoadedPack*> named;
-  for (const LoadedPack* pack : packs_) {
-    if (!pack->refusal.empty()) continue;
-    const auto [earlier, is_new] = named.emplace(pack->name, pack);
-    if (is_new) {
-      used_.push_back(pack);
-    } else {
-      notes_.push_back(
-          text("pack ", pack->name, ": '", earlier->second->file.string(), "' hides '", pack->file.string(), "'"));
-    }
-  }
-
-  // Schemas first, since a pack may extend an op that a later one defines.
+Registry::Registry(std::vector<const LoadedPack*> packs, const PackChoices& choices) : packs_(std::move(packs)) {
+  pick_packs(choices);
+  std::vector<const OpEntry*> offers;
   for (const LoadedPack* pack : used_) {
-    for (const OpEntry& op : pack->ops) {
-      if (!op.defined) continue;
-      const auto [slot, is_new] = ops_[qualified(op.domain, op.op_type)].try_emplace(op.since, op);
-      if (!is_new) continue;
-      slot->second.shape_rule = {};
-      slot->second.rules = {};
-      slot->second.kernels.clear();
-    }
-  }
-  for (const LoadedPack* pack : used_) {
-    for (const OpEntry& op : pack->ops) {
-      if (const OpEntry* schema = find(op.domain, op.op_type, op.since)) {
-        merge(const_cast<OpEntry&>(*schema), op);
-      } else {
-        notes_.push_back(
-            text("pack ", pack->name, " extends ", qualified(op.domain, op.op_type), ", which no pack defines"));
-      }
-    }
+    for (const OpEntry& op : pack->ops) offers.push_back(&op);
     for (const RewriteEntry& rewrite : pack->rewrites) rewrites_.push_back(&rewrite);
   }
   std::stable_sort(rewrites_.begin(), rewrites_.end(), [](auto* a, auto* b) { return a->stage < b->stage; });
+  const auto chosen_for = [&](const OpEntry* op) {
+    const auto choice = choices.by_op.find(qualified(op->domain, op->op_type));
+    return choice != choices.by_op.end() ? choice->second : nullptr;
+  };
+  std::stable_partition(offers.begin(), offers.end(), [&](const OpEntry* op) { return chosen_for(op) == op->pack; });
+
+  // Schemas first, since a pack may extend an op that a later one defines.
+  std::map<std::string, const LoadedPack*> definers;
+  for (const OpEntry* op : offers) {
+    if (!op->defined) continue;
+    const std::string name = qualified(op->domain, op->op_type);
+    // A chosen pack's op keeps its meaning at the opsets for which only another pack has a schema.
+    const LoadedPack* first = definers.emplace(name, op->pack).first->second;
+    if (first != op->pack && first == chosen_for(op)) continue;
+    const auto [slot, is_new] = ops_[name].try_emplace(op->since, *op);
+    if (!is_new) continue;
+    slot->second.shape_rule = {};
+    slot->second.rules = {};
+    slot->second.kernels.clear();
+  }
+  for (const OpEntry* op : offers) {
+    if (const OpEntry* schema = find(op->domain, op->op_type, op->since)) {
+      merge(const_cast<OpEntry&>(*schema), *op);
+    } else if (!op->defined) {
+      notes_.push_back(
+          text("pack ", op->pack->name, " extends ", qualified(op->domain, op->op_type), ", which no pack defines"));
+    }
+  }
+}
+
+/// One of each name.
+void Registry::pick_packs(const PackChoices& choices) {
+  std::map<std::string, const LoadedPack*> named = choices.by_name;
+  for (const LoadedPack* pack : packs_) {
+    if (!pack->refusal.empty()) continue;
+    const LoadedPack* winner = named.emplace(pack->name, pack).first->second;
+    if (winner == pack) {
+      used_.push_back(pack);
+    } else {
+      notes_.push_back(text("pack ", pack->name, ": '", winner->file.string(), "' hides '", pack->file.string(), "'"));
+    }
+  }
 }
 
 void Registry::merge(OpEntry& into, const OpEntry& from) {
@@ -75,11 +92,13 @@ void Registry::merge(OpEntry& into, const OpEntry& from) {
   for (const KernelEntry& kernel : from.kernels) {
     for (const KernelEntry& earlier : into.kernels) {
       const TypeSet both(earlier.types.mask & kernel.types.mask);
-      if (earlier.device != kernel.device || both.mask == 0) continue;
-      lost(text(kernel.device, " kernel for ", both), earlier.prepare.pack);
+      if (earlier.device != kernel.device || both.mask == 0 || earlier.accepts != nullptr) continue;
+      lost(text(kernel.device, " kernel for ", both), earlier.pack);
     }
     into.kernels.push_back(kernel);
+    if (kernel.device == "cpu" && from.pack != into.pack) into.is_overridden = true;
   }
+  if (!from.defined) into.examples.insert(into.examples.end(), from.examples.begin(), from.examples.end());
   for (const std::string& role : from.roles) {
     const auto [holder, is_new] = roles_.emplace(role, &into);
     if (!is_new) lost("role " + role, holder->second->pack);

@@ -7,19 +7,22 @@
 #include <string>
 #include <vector>
 
-#include "core/packs/op.hpp"
+#include "core/packs/choices.hpp"
 
 namespace tenon {
 
-/// Where two packs claim one thing, the earlier in the search order has it.
+/// Where two packs claim one thing, the earlier in the search order has it, unless `choices` says otherwise.
 class Registry {
  public:
   /// Searches `first`, then TENON_PLUGIN_PATH, then the installation. Equal sets of files share a registry.
-  static std::shared_ptr<const Registry> discover(const std::vector<std::filesystem::path>& first);
-  explicit Registry(std::vector<const LoadedPack*> packs);
+  static std::shared_ptr<const Registry> discover(const std::vector<std::filesystem::path>& first,
+                                                  const Setting& choices);
+  Registry(std::vector<const LoadedPack*> packs, const PackChoices& choices);
 
   /// In search order, the refused ones too.
   const std::vector<const LoadedPack*>& packs() const { return packs_; }
+  /// Those that are neither refused nor hidden by another of their name.
+  const std::vector<const LoadedPack*>& used() const { return used_; }
   /// By qualified name, and then by `since`.
   const std::map<std::string, std::map<int, OpEntry>, std::less<>>& ops() const { return ops_; }
   /// A line for each claim that lost to an earlier pack's, or that extends an op which no pack defines.
@@ -42,6 +45,7 @@ class Registry {
   const std::vector<const RewriteEntry*>& rewrites() const { return rewrites_; }
 
  private:
+  void pick_packs(const PackChoices& choices);
   void merge(OpEntry& into, const OpEntry& from);
 
   std::vector<const LoadedPack*> packs_;

@@ -42,12 +42,18 @@ bool Call::infer() {
 bool Call::prepare() {
   release_kernel();
   if (runtime->device != nullptr) stream = runtime->device->stream();
-  const auto& kernel = runtime->kernel->prepare;
-  is_prepared_ = finished(kernel.function(kernel.user, this, &prepared_));
+  const KernelEntry& kernel = *runtime->kernel;
+  if (kernel.run != nullptr) prepared_ = {sizeof prepared_, kernel.user, kernel.run};
+  is_prepared_ = kernel.run != nullptr || finished(kernel.prepare(kernel.user, this, &prepared_));
   for (const Alias& view : is_prepared_ ? views : std::vector<Alias>()) {
     const Tensor* made = output(view.output);
     require(made == nullptr || (made->has_shape() && view.offset + made->bytes() <= operands.at(view.input)->bytes()),
             "output ", view.output, " cannot be a view of input ", view.input);
+  }
+  for (const Alias& part : is_prepared_ ? embeddings : std::vector<Alias>()) {
+    const Tensor* whole = output(part.output);
+    require(whole == nullptr || (whole->has_shape() && part.offset + operands[part.input]->bytes() <= whole->bytes()),
+            "input ", part.input, " cannot be a part of output ", part.output);
   }
   return is_prepared_;
 }
@@ -58,6 +64,7 @@ void Call::release_kernel() {
   is_prepared_ = false;
   views.clear();
   overwrites.clear();
+  embeddings.clear();
 }
 
 void Call::set_scratch(const Tensor& memory, size_t offset) {
@@ -121,6 +128,13 @@ std::string describe_inputs(const ir::Node& node, std::span<const Tensor* const>
     parts.push_back(text(name.empty() ? "" : "'" + name + "' ", *operands[i]));
   }
   return parts.empty() ? "" : " with the inputs " + join(parts);
+}
+
+std::string describe(const Call& call) {
+  const ir::Node& node = call.graph_node();
+  const LoadedPack* pack = call.runtime->kernel->pack;
+  return describe(node) + (pack != node.op->pack ? " on the kernel of pack " + pack->name : "") +
+         describe_inputs(node, call.operands);
 }
 
 }  // namespace tenon

@@ -28,7 +28,7 @@ struct NodeRuntime {
   std::map<std::string, std::shared_ptr<void>> shared;
 };
 
-/// An output that shares, or may take over, an input's memory.
+/// An output that shares, may take over, or may hold an input's memory.
 struct Alias {
   int output;
   int input;
@@ -69,9 +69,11 @@ class Call : public TenonCall {
   std::vector<bool> fixed;  ///< outputs whose shape and memory a plan has settled
   std::vector<int> values_read;
   bool missed_value = false;
+  bool contradicted = false;       ///< the kernel made an output other than the shape rule said
   std::vector<Tensor> body_types;  ///< what infer_body last gave
   std::vector<Alias> views;
   std::vector<Alias> overwrites;
+  std::vector<Alias> embeddings;
   NodeRuntime* runtime = nullptr;
   const uint64_t* run_key = nullptr;
   /// While a graph is being made: lowers a body for these input types.
@@ -92,5 +94,8 @@ bool is_compatible(const Tensor& found, const Tensor& expected);
 
 /// ", with the inputs 'x' float32[2, 3], ...", for errors.
 std::string describe_inputs(const ir::Node& node, std::span<const Tensor* const> operands);
+
+/// The node, its inputs, and the pack of its kernel if that is not the op's.
+std::string describe(const Call& call);
 
 }  // namespace tenon

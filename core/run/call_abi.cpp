@@ -89,7 +89,8 @@ void infer_body(Call& call, const char* name, std::span<const TenonTensor* const
 void allocate(Call& call, int output, const Shape& shape) {
   Tensor* slot = call.output(output);
   if (slot == nullptr || (slot->raw() != nullptr && slot->shape() == shape)) return;
-  require(!call.fixed[output], "output ", output, " has the shape ", shape, ", but ", *slot, " had been inferred");
+  call.contradicted = call.fixed[output];
+  require(!call.contradicted, "output ", output, " has the shape ", shape, ", but ", *slot, " had been inferred");
   Tensor type = Tensor::of_type(slot->dtype(), Dims(shape.begin(), shape.end()));
   type.set_device(slot->device());
   *slot = type.allocated();
@@ -99,7 +100,8 @@ void set_output(Call& call, int output, const Tensor& tensor) {
   Tensor* slot = output < call.output_count ? call.output(output) : nullptr;
   if (slot == nullptr) return;
   const Tensor& inferred = call.fixed[output] ? *slot : call.graph_node().outputs[output]->type;
-  require(is_compatible(tensor, inferred), "output ", output, " is ", tensor, ", but ", inferred, " had been inferred");
+  call.contradicted = !is_compatible(tensor, inferred);
+  require(!call.contradicted, "output ", output, " is ", tensor, ", but ", inferred, " had been inferred");
   if (call.fixed[output]) {
     slot->copy_from(tensor);
   } else {
@@ -133,6 +135,13 @@ TenonStatus shared(TenonCall* handle, const char* key, TenonStatus (*make)(void*
   }
   *object = runtime.shared[key].get();
   return TENON_OK;
+}
+
+/// One that names an absent operand is ignored.
+template <std::vector<Alias> Call::*list>
+void add_alias(TenonCall* call, int32_t output, int32_t input, size_t offset) {
+  const bool has_input = input >= 0 && input < call->input_count && call->inputs[input] != nullptr;
+  if (has_input && output >= 0 && output < call->output_count) (unwrap(call).*list).push_back({output, input, offset});
 }
 
 void serve_handles(TenonHost& table) {
@@ -177,11 +186,10 @@ void serve_call(TenonHost& table) {
     return guarded(
         [&] { infer_body(unwrap(call), name, std::span(inputs, input_count), std::span(outputs, output_count)); });
   };
-  table.view = [](TenonCall* call, int32_t output, int32_t input, size_t offset) {
-    if (output < call->output_count) unwrap(call).views.push_back({output, input, offset});
-  };
+  table.view = add_alias<&Call::views>;
+  table.may_embed = add_alias<&Call::embeddings>;
   table.may_overwrite = [](TenonCall* call, int32_t output, int32_t input) {
-    if (output < call->output_count && input < call->input_count) unwrap(call).overwrites.push_back({output, input});
+    add_alias<&Call::overwrites>(call, output, input, 0);
   };
   table.shared = shared;
   table.allocate = [](TenonCall* call, int32_t output, const int64_t* shape, int32_t rank) {

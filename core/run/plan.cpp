@@ -125,8 +125,8 @@ void Plan::run_steps(size_t first, size_t last) {
       run_step(*step);
       if (program_.device() != nullptr) program_.device()->synchronize();
     };
-    const auto place = [&] { return describe(node) + describe_inputs(node, step->call.operands); };
-    within(place, [&] { profile == nullptr ? run_step(*step) : record(*profile, node, run_and_wait); });
+    within([&] { return describe(step->call); },
+           [&] { profile == nullptr ? run_step(*step) : record(*profile, node, run_and_wait); });
   }
 }
 

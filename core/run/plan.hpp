@@ -53,6 +53,8 @@ class Plan {
     int index = -1;  ///< of the feed or the output
     bool on_device = false;
     std::vector<std::pair<int, size_t>> values;  ///< with their offsets
+    int outer = -1;  ///< the block of which it is a part, as a concatenation's input is of its output
+    size_t outer_offset = 0;
   };
 
   /// Steps [first, last) only launch work on the device, which can replay them.

@@ -3,6 +3,7 @@
 #include "core/device/device.hpp"
 #include "core/run/plan.hpp"
 #include "core/support/text.hpp"
+#include "core/tensor/memory.hpp"
 
 namespace tenon {
 namespace {
@@ -47,11 +48,11 @@ class Plan::Builder {
 
   Tensor& tensor(int value) { return plan_.tensors_[value]; }
   bool is_placed(int value) const { return value >= 0 && !places_[value].known && !plan_.dynamic_[value]; }
+  int block_of(int value) const { return is_placed(value) ? places_[places_[value].root].block : -1; }
 
   template <class F>
   static void at_step(const Step& step, F f) {
-    const ir::Node& node = step.call.graph_node();
-    within([&] { return describe(node) + describe_inputs(node, step.call.operands); }, f);
+    within([&] { return describe(step.call); }, f);
   }
 
   void start(std::span<const Tensor* const> feeds) {
@@ -211,7 +212,7 @@ class Plan::Builder {
     if (!is_placed(from) || places_[places_[from].root].block < 0) return false;
     const Place& root = places_[places_[from].root];
     const Block& block = blocks_[root.block];
-    if (root.last_step != index || block.space.last_step > index) return false;
+    if (root.last_step != index || block.space.last_step > index || block.outer >= 0) return false;
     if (block.space.bytes != tensor(from).bytes() || block.space.bytes != tensor(to).bytes()) return false;
     if (block.home == Block::Home::feed) {
       const auto update = update_of_.find(block.index);
@@ -244,16 +245,37 @@ class Plan::Builder {
         taken.last_step = -1;  // so that no second output takes it
       }
     }
+    const int first_new_block = static_cast<int>(blocks_.size());
     for (int i = 0; i < step->call.output_count; ++i) {
       if (!needs_block(i)) continue;
       const int v = instruction->outputs[i];
       places_[v].block = add_block({tensor(v).bytes(), index, places_[v].last_step});
     }
+    if (!step->plain) return;
+    for (const Alias& alias : step->call.embeddings) {
+      const int whole = instruction->outputs[alias.output];
+      if (block_of(whole) >= first_new_block) embed(instruction->inputs[alias.input], whole, alias.offset);
+    }
+  }
+
+  /// Makes the block of `part` a piece of that of `whole`, if it is the plan's own and kernels' outputs stay aligned.
+  void embed(int part, int whole, size_t offset) {
+    const int inner_index = block_of(part);
+    const int outer_index = block_of(whole);
+    if (inner_index < 0 || offset % memory_alignment != 0) return;
+    Block& inner = blocks_[inner_index];
+    Block& outer = blocks_[outer_index];
+    if (inner.home != Block::Home::arena || inner.outer >= 0 || inner.space.bytes != tensor(part).bytes()) return;
+    // A part that is a result would have to be copied out instead.
+    if (inner.space.last_step == forever || tensor(part).device() != tensor(whole).device()) return;
+    inner.outer = outer_index;
+    inner.outer_offset = offset;
+    outer.space.first_step = std::min(outer.space.first_step, inner.space.first_step);
+    outer.space.last_step = std::max(outer.space.last_step, inner.space.last_step);
   }
 
   /// An output that fills its block is computed in the memory that the caller gets.
   void place_results() {
-    const auto block_of = [&](int v) { return is_placed(v) ? places_[places_[v].root].block : -1; };
     for (int i = 0; i < std::ssize(program_.outputs); ++i) {
       const int v = program_.outputs[i];
       if (block_of(v) < 0) continue;
@@ -270,16 +292,24 @@ class Plan::Builder {
   }
 
   void lay_out() {
+    // A block is made after its parts, so this leaves each part pointing at its outermost block.
+    for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) {
+      if (block->outer < 0 || blocks_[block->outer].outer < 0) continue;
+      block->outer_offset += blocks_[block->outer].outer_offset;
+      block->outer = blocks_[block->outer].outer;
+    }
     for (int v = 0; v < std::ssize(places_); ++v) {
       if (!is_placed(v)) continue;
       const Place& place = places_[v];
       if (places_[place.root].known) tensor(v).bind(tensor(place.root), place.offset);
-      if (places_[place.root].block < 0) continue;
-      Block& block = blocks_[places_[place.root].block];
-      block.values.emplace_back(v, place.offset);
+      if (block_of(v) < 0) continue;
+      const Block& own = blocks_[block_of(v)];
+      Block& block = own.outer >= 0 ? blocks_[own.outer] : blocks_[block_of(v)];
+      block.values.emplace_back(v, own.outer_offset + place.offset);
       block.on_device = tensor(v).device() != nullptr;
     }
     for (Block& block : blocks_) {
+      if (block.outer >= 0) continue;
       (block.home == Block::Home::arena ? plan_.arena_blocks_ : plan_.call_blocks_).push_back(std::move(block));
     }
     std::vector<Reservation*> on_host;

@@ -61,9 +61,11 @@ Program::Program(std::shared_ptr<const ir::Graph> graph, std::shared_ptr<const R
     Instruction& instruction = instructions.emplace_back(Instruction{node, {}, {}, &runtime});
     std::transform(node->inputs.begin(), node->inputs.end(), std::back_inserter(instruction.inputs), number);
     std::transform(node->outputs.begin(), node->outputs.end(), std::back_inserter(instruction.outputs), number);
-    runtime.kernel = node->device_kernel != nullptr ? node->device_kernel : node->op->kernel("cpu", kernel_type(*node));
+    runtime.kernel = node->device_kernel != nullptr ? node->device_kernel : find_kernel(*node, "cpu");
     if (node->device_kernel != nullptr) runtime.device = device_.get();
-    if (runtime.kernel == nullptr) fail(describe(*node), ": no pack has a kernel for the type ", kernel_type(*node));
+    if (runtime.kernel == nullptr)
+      fail(describe(*node), ": no pack has a kernel for the type ", kernel_type(*node),
+           node->op->has_kernel("cpu", kernel_type(*node)) ? " and these attributes" : "");
     for (const ir::Attribute& attribute : node->attributes) {
       if (!attribute.body.graph) continue;
       NodeRuntime::Body& body = runtime.bodies[attribute.name];

@@ -43,6 +43,7 @@ void set_float_mode(unsigned long /*mode*/) {}
 #endif
 
 thread_local int thread_limit = 1;
+int64_t largest_grain = INT64_MAX;
 
 /// Offers work(offer) to `count` workers, numbering the offers from 1. A thread has one set of offers out at a time.
 template <class F>
@@ -63,7 +64,8 @@ std::span<Offer> offer_work(int count, F& work) {
 TenonStatus parallel_for(int64_t count, int64_t grain, TenonStatus (*body)(void*, int64_t, int64_t, int32_t),
                          void* user) {
   if (count <= 0) return TENON_OK;
-  const auto ranges = static_cast<int>(std::min<int64_t>(thread_limit, count / std::max<int64_t>(grain, 1)));
+  const auto ranges =
+      static_cast<int>(std::min<int64_t>(thread_limit, count / std::clamp<int64_t>(grain, 1, largest_grain)));
   // One range leaves the threads to whatever the body calls.
   if (ranges <= 1) return body(user, 0, count, 0);
   const ThreadScope nested(1);
@@ -129,6 +131,8 @@ ThreadScope::~ThreadScope() {
   if ((outer_float_mode_ & flush_to_zero) == 0) set_float_mode(outer_float_mode_);
   thread_limit = outer_threads_;
 }
+
+void ignore_grains() { largest_grain = 1; }
 
 void share_work(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
   using Body = std::function<void(int64_t, int64_t)>;

@@ -24,6 +24,9 @@ class ThreadScope {
   unsigned long outer_float_mode_;
 };
 
+/// From now on parallel_for splits even the shortest range, so that checks reach a kernel's threads with small inputs.
+void ignore_grains();
+
 /// The parallel_for that kernels have, for the runtime's own work.
 void share_work(int64_t count, int64_t grain, const std::function<void(int64_t begin, int64_t end)>& body);
 

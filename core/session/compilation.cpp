@@ -15,7 +15,7 @@ constexpr int oldest_saved_opset = 22;
 
 void read_pack_options(const Setting& given, Context& context) {
   std::vector<std::string> packs;
-  for (const LoadedPack* pack : context.registry->packs()) {
+  for (const LoadedPack* pack : context.registry->used()) {
     if (pack->options.empty()) continue;
     packs.push_back(pack->name);
     std::vector<std::string> keys;
@@ -34,7 +34,7 @@ void read_pack_options(const Setting& given, Context& context) {
 int64_t ir_version_for(int opset) { return opset >= 25 ? 13 : opset == 24 ? 12 : opset == 23 ? 11 : 10; }
 
 Context make_context(const SessionOptions& options) {
-  Context context{Registry::discover(options.plugins), lowercase(options.device)};
+  Context context{Registry::discover(options.plugins, options.packs), lowercase(options.device)};
   context.optimize = options.optimize;
   context.allow_fallback = options.allow_fallback;
   context.mixed_precision = options.mixed_precision;

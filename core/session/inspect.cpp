@@ -35,11 +35,20 @@ Inspection inspect(const Model& model, const SessionOptions& options) {
     for (const ir::Value* output : node->outputs)
       line.outputs.push_back(report(output != nullptr ? output->name : "", output));
     if (op == nullptr) continue;
-    const KernelEntry* kernel = op->kernel(compilation.context.device, DType::undefined);
+    const std::vector<ir::Node*>& emitted = compilation.graph->nodes;
+    const bool is_emitted = !emitted.empty() && emitted.back()->origin == node->origin && emitted.back()->op == op;
+    const auto kernel_on = [&](const std::string& device) -> const KernelEntry* {
+      const auto first = std::ranges::find(op->kernels, device, &KernelEntry::device);
+      if (first == op->kernels.end()) return nullptr;
+      // A kernel that accepts only some nodes is asked; a type that runs between casts has no kernel of its own.
+      const KernelEntry* chosen = is_emitted ? find_kernel(*emitted.back(), device) : nullptr;
+      return chosen != nullptr ? chosen : &*first;
+    };
+    const KernelEntry* kernel = kernel_on(compilation.context.device);
     // An op with an expansion runs wherever the ops that it expands into do.
     line.device = kernel != nullptr || op->rules[TENON_RULE_EXPANSION] ? compilation.context.device : "cpu";
-    if (kernel == nullptr) kernel = op->kernel("cpu", DType::undefined);
-    line.pack = kernel != nullptr ? kernel->prepare.pack->name : op->pack->name;
+    if (kernel == nullptr) kernel = kernel_on("cpu");
+    line.pack = kernel != nullptr ? kernel->pack->name : op->pack->name;
   }
   for (const ir::Output& output : source.outputs) found.outputs.push_back(report(output.name, output.value));
   return found;

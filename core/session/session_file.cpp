@@ -16,8 +16,8 @@ namespace {
 namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
 
-const Names top_keys = {"model",     "plugins",  "device", "fallback", "threads", "seed",  "optimize",
-                        "precision", "replicas", "data",   "train",    "options", "output"};
+const Names top_keys = {"model",    "plugins",   "packs",    "device", "fallback", "threads", "seed",
+                        "optimize", "precision", "replicas", "data",   "train",    "options", "output"};
 const Names data_keys = {"train", "validation", "batch_size", "shuffle", "drop_last", "batch_axis"};
 const Names train_keys = {"loss",           "optimizer", "schedule", "epochs",         "steps",           "accumulate",
                           "clip_grad_norm", "init",      "freeze",   "trainable",      "metrics",         "checkpoint",
@@ -96,7 +96,7 @@ SessionOptions read_options(const Setting& tree) {
   if (tree["seed"]) options.seed = static_cast<uint64_t>(tree["seed"].as_integer());
   read_flag(tree["optimize"], options.optimize);
   options.pack_options = tree["options"];
-
+  options.packs = tree["packs"];
   options.mixed_precision = read_choice(tree["precision"], {"fp32", "bf16"}) != 0;
   return options;
 }

@@ -152,7 +152,8 @@ std::vector<WeightInfo> judge_weights(const Model& model, const SessionFile& set
   const auto graph = ir::clone(*model.ir().graph);
   std::vector<const ir::Value*> outputs;
   for (const ir::Output& output : graph->outputs) outputs.push_back(output.value);
-  return prepare_weights(*graph, *Registry::discover(settings.options.plugins), outputs, settings.training, 0);
+  return prepare_weights(*graph, *Registry::discover(settings.options.plugins, settings.options.packs), outputs,
+                         settings.training, 0);
 }
 
 }  // namespace

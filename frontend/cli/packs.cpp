@@ -85,7 +85,7 @@ void print_schema(const OpEntry& op) {
   }
   for (const auto& [name, types] : op.type_variables) rows.push_back({"type", name, to_text(types)});
   for (const KernelEntry& kernel : op.kernels) {
-    rows.push_back({"kernel", kernel.device, text(kernel.types, "; from ", kernel.prepare.pack->name)});
+    rows.push_back({"kernel", kernel.device, text(kernel.types, "; from ", kernel.pack->name)});
   }
   for (const std::string& role : op.roles) rows.push_back({"role", role});
   if (has_rule(op, TENON_RULE_EXPANSION)) rows.push_back({"expansion", "yes"});
@@ -161,10 +161,15 @@ Ops find_ops(const Registry& registry, const std::string& wanted) {
   return found;
 }
 
+std::shared_ptr<const Registry> find_packs(const Arguments& arguments) {
+  const SessionOptions options = load_settings(arguments).options;
+  return Registry::discover(options.plugins, options.packs);
+}
+
 }  // namespace
 
 int packs_command(const Arguments& arguments) {
-  const auto registry = Registry::discover(load_settings(arguments).options.plugins);
+  const auto registry = find_packs(arguments);
   std::vector<Json> list;
   std::vector<Strings> loaded;
   Strings refused;
@@ -191,7 +196,7 @@ int packs_command(const Arguments& arguments) {
 }
 
 int ops_command(const Arguments& arguments) {
-  const auto registry = Registry::discover(load_settings(arguments).options.plugins);
+  const auto registry = find_packs(arguments);
   const Ops ops = find_ops(*registry, arguments.op);
   std::vector<const OpEntry*> schemas;
   for (const Versions* versions : ops) {

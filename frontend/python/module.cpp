@@ -248,7 +248,10 @@ void bind_models(nb::module_& module) {
       .def("with_keywords",
            [](const SessionFile& self, const nb::dict& keywords) { return with_keywords(self.settings, keywords); })
       .def("load_model", [](const SessionFile& self) { return without_gil([&] { return self.load_model(); }); })
-      .def("devices", [](const SessionFile& self) { return Registry::discover(self.options.plugins)->devices(); })
+      .def("devices",
+           [](const SessionFile& self) {
+             return Registry::discover(self.options.plugins, self.options.packs)->devices();
+           })
       .def_prop_ro("device", [](const SessionFile& self) { return self.options.device; });
 
   nb::class_<ValueInfo>(module, "NodeArg", "An input or output. In its shape, a free size is its symbol or None.")

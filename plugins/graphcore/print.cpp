@@ -141,7 +141,7 @@ Value print_as(const Node& node, Value x, const std::string& title) {
 /// Takes the tensor's name before a rewrite can lose it.
 Values give_title(Rule& r) {
   if (!r.attribute<std::string_view>("title").empty()) return {};
-  const auto name = r.attribute<std::string>("__input_name");
+  const std::string name(r.input(0).name());
   return print_as(r, r.input(0), name.empty() ? "tensor" : name);
 }
 

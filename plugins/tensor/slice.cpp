@@ -140,15 +140,29 @@ void concat_gradient(Gradient& g) {
 Run prepare_concat(Prepare& p) {
   const auto axis = p.attribute<int>("axis");
   Placement whole = Placement::dense(p.output(0).shape());
-  std::vector<std::pair<int, StridedCopy>> copies;
+  struct Part {
+    int input;
+    StridedCopy copy;
+    int64_t start;  // in bytes, if it is one run of the output; or -1
+  };
+  std::vector<Part> parts;
+  const bool are_runs = p.output(0).shape().product(0, normalize_axis(axis, p.output(0).rank())) == 1;
+  int64_t done = 0;
   for (int i = 0; i < p.input_count(); ++i) {
     if (p.input(i).count() == 0) continue;
     const Shape part = p.input(i).shape();
-    copies.emplace_back(i, StridedCopy(p.input(i).dtype(), part, whole, Placement::dense(part)));
+    const DType dtype = p.input(i).dtype();
+    parts.push_back(
+        {i, StridedCopy(dtype, part, whole, Placement::dense(part)), are_runs ? done * size_of(dtype) : -1});
+    if (are_runs) p.may_embed(0, i, done);
+    done += p.input(i).count();
     whole = whole.shifted(axis, part[axis]);
   }
-  return [copies = std::move(copies)](Call& call) {
-    for (const auto& [i, copy] : copies) copy(call.output(0).raw(), call.input(i).raw());
+  return [parts = std::move(parts)](Call& call) {
+    std::byte* joined = call.output(0).raw();
+    for (const auto& [i, copy, start] : parts) {
+      if (start < 0 || call.input(i).raw() != joined + start) copy(joined, call.input(i).raw());
+    }
   };
 }
 

@@ -23,6 +23,7 @@ struct SessionOptions {
   bool optimize = true;
   bool mixed_precision = false;  ///< `precision: bf16`
   Setting pack_options;          ///< {pack: {option: value}}
+  Setting packs;                 ///< {pack: {version: "1.2", ops: [those for which it comes first]}}
 };
 
 /// Any number of threads may run one session at once.

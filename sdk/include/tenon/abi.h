@@ -1,7 +1,8 @@
 /* The C interface between Tenon and a pack.
  *
  * A pack exports one symbol, tenon_pack_entry, which receives the host's table of functions and registers what the
- * pack offers. Structs start with their size and only grow, and constants are never renumbered.
+ * pack offers. Structs start with their size, which whoever makes one sets, and only grow. Constants are never
+ * renumbered. docs/abi.md has the promise in full.
  *
  * Unless a comment says otherwise, a pointer handed to a callback lives until that callback returns, and the host
  * copies what it is given. Callbacks may run on any thread, and on several at once for different calls. No exception
@@ -19,6 +20,9 @@ extern "C" {
 
 #define TENON_ABI_MAJOR 1
 #define TENON_ABI_MINOR 0
+
+/* Whether a struct from the other side is new enough to have a field, as in TENON_HAS(TenonHost, host, barrier). */
+#define TENON_HAS(type, pointer, field) ((pointer)->size >= offsetof(type, field) + sizeof((pointer)->field))
 
 /* ---- Status ---------------------------------------------------------------------------------------------------- */
 
@@ -100,12 +104,13 @@ typedef struct TenonNodeInfo {
 
 /* Traits of an op. */
 enum {
-  TENON_OP_RANDOM = 1,       /* never folded or merged */
-  TENON_OP_SIDE_EFFECT = 2,  /* runs even if nothing reads its outputs, and in the graph's order */
-  TENON_OP_COLLECTIVE = 4,   /* every replica runs it, in the graph's order */
-  TENON_OP_IDENTITY = 8,     /* output 0 is input 0, so state is traced through it */
-  TENON_OP_WIDENS_INTS = 16, /* the int64 kernel serves narrower integers too, between casts */
-  TENON_OP_SAFE_IN_BF16 = 32 /* under mixed precision, its float32 operands are rounded to bfloat16 */
+  TENON_OP_RANDOM = 1,             /* never folded or merged */
+  TENON_OP_SIDE_EFFECT = 2,        /* runs even if nothing reads its outputs, and in the graph's order */
+  TENON_OP_COLLECTIVE = 4,         /* every replica runs it, in the graph's order */
+  TENON_OP_IDENTITY = 8,           /* output 0 is input 0, so state is traced through it */
+  TENON_OP_WIDENS_INTS = 16,       /* the int64 kernel serves narrower integers too, between casts */
+  TENON_OP_SAFE_IN_BF16 = 32,      /* under mixed precision, its float32 operands are rounded to bfloat16 */
+  TENON_OP_SURROGATE_GRADIENT = 64 /* its gradient is on purpose not its derivative, as a straight-through one is */
 };
 
 /* Traits of an input, an output or an attribute. */
@@ -120,7 +125,8 @@ enum {
   TENON_PARAM_SHAPE_ONLY = 128,    /* only its type and shape are read; a kernel gets no data */
   TENON_PARAM_MOVED = 256,         /* its elements are only copied, so the op may run on partly known sizes */
   TENON_PARAM_TRAINING_ONLY = 512, /* is dropped to give the node's inference form */
-  TENON_PARAM_REQUIRED = 1024      /* an attribute that must be given */
+  TENON_PARAM_REQUIRED = 1024,     /* an attribute that must be given */
+  TENON_PARAM_STATE = 2048         /* an initializer here is replaced by an output, after each training batch */
 };
 
 typedef struct TenonParameter {
@@ -129,7 +135,7 @@ typedef struct TenonParameter {
   const char* name;
   const char* type_variable; /* parameters that name one share their element type; or null, and then: */
   uint64_t types;            /* bit t allows element type t */
-  int32_t replaced_by;       /* of an input that is state: the output that becomes its content; or -1 */
+  int32_t replaced_by;       /* with TENON_PARAM_STATE: that output */
 } TenonParameter;
 
 /* ---- Shape rules and kernels ----------------------------------------------------------------------------------- */
@@ -164,11 +170,13 @@ typedef struct TenonKernel {
   const char* device;
   uint64_t types; /* of the schema's first type variable, or without one of the first input */
   void* user;     /* lives as long as the process */
+  /* One of the two. A kernel that needs no preparation gives `run`, which is called with `user`. */
+  TenonCallback run;
   TenonStatus (*prepare)(void* user, TenonCall* call, TenonPrepared* prepared);
   /* On a device, the outputs and inputs are in its memory, but for the inputs whose bits are set here: shapes, axes,
    * and all else whose value the shape rule needs. */
   uint64_t host_inputs;
-  /* Null, or says by the node's attributes and types whether this device kernel can run it. */
+  /* Null, or says by the node's attributes and types whether this kernel can run it; if not, the next one is asked. */
   int32_t (*accepts)(void* user, const TenonNode* node);
 } TenonKernel;
 
@@ -312,6 +320,9 @@ typedef struct TenonHost {
    * host may give the output the input's memory. */
   void (*view)(TenonCall*, int32_t output, int32_t input, size_t byte_offset);
   void (*may_overwrite)(TenonCall*, int32_t output, int32_t input);
+  /* The input becomes a run of the output's bytes. The host may have it made there, which the kernel sees by its
+   * address. */
+  void (*may_embed)(TenonCall*, int32_t output, int32_t input, size_t byte_offset);
   /* An object that all plans and threads share for this node. The first call with a key makes it. */
   TenonStatus (*shared)(TenonCall*, const char* key, TenonStatus (*make)(void* user, void** object), void* user,
                         void (*release)(void* object), void** object);
@@ -333,7 +344,8 @@ typedef struct TenonHost {
   const TenonTensor* (*sequence_item)(const TenonTensor* sequence, int64_t index); /* null if out of range */
 
   /* Threads, inside prepare or a run. Nested calls get one thread. parallel_for splits [0, count) into at most one
-   * range per thread, each of at least `grain`. A team runs its body once on each of up to `limit` threads. */
+   * range per thread; `grain` hints at the shortest that is worth a thread. A team runs its body once on each of up to
+   * `limit` threads. */
   int32_t (*thread_count)(void);
   TenonStatus (*parallel_for)(int64_t count, int64_t grain,
                               TenonStatus (*body)(void* user, int64_t begin, int64_t end, int32_t thread), void* user);
@@ -345,6 +357,7 @@ typedef struct TenonHost {
   TenonValue* (*node_input)(const TenonNode*, int32_t index); /* null if absent */
   TenonValue* (*node_output)(const TenonNode*, int32_t index);
   const TenonTensor* (*value_type)(const TenonValue*); /* with data, for a constant */
+  const char* (*value_name)(const TenonValue*);        /* the model's, or "" */
   const TenonNode* (*producer)(const TenonValue*);     /* null for inputs and constants */
   /* Returns how often its elements are read, and lists up to `capacity` readers; null is the graph's output. */
   int32_t (*consumers)(const TenonValue*, const TenonNode** nodes, int32_t capacity);

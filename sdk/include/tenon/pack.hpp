@@ -90,12 +90,19 @@ struct Registration {
   static const tenon::detail::Registration tenon_registration_##number(tenon_register_##number); \
   static void tenon_register_##number(const tenon::Pack&(pack))
 
+// The oldest minor version of the interface that the pack needs. Whatever a later one adds to these headers asks
+// TENON_HAS before it calls the host, so a pack loads on older hosts unless its author raises this.
+#ifndef TENON_PACK_NEEDS_MINOR
+#define TENON_PACK_NEEDS_MINOR 0
+#endif
+
 // tenon_add_pack() defines the name and the version.
 #ifdef TENON_PACK_NAME
 extern "C" [[gnu::used]] inline TenonStatus tenon_pack_entry(const TenonHost* host, TenonPack* pack) {
   tenon::detail::host = host;
-  host->describe_pack(pack, TENON_PACK_NAME, TENON_PACK_VERSION, TENON_ABI_MAJOR, TENON_ABI_MINOR);
-  if (host->abi_major != TENON_ABI_MAJOR || host->size < sizeof(TenonHost)) return TENON_ERROR;
+  constexpr int64_t needed_minor = TENON_PACK_NEEDS_MINOR;
+  host->describe_pack(pack, TENON_PACK_NAME, TENON_PACK_VERSION, TENON_ABI_MAJOR, needed_minor);
+  if (host->abi_major != TENON_ABI_MAJOR || int64_t{host->abi_minor} < needed_minor) return TENON_ERROR;
   return tenon::detail::guarded([&] {
     for (const auto* block = tenon::detail::Registration::first; block != nullptr; block = block->next) {
       block->run(tenon::Pack(pack));

@@ -52,6 +52,9 @@ class Value : public TypeView {
   friend bool operator==(Value a, Value b) { return a.handle_ == b.handle_; }
   friend bool operator!=(Value a, Value b) { return !(a == b); }
 
+  /// The model's name for it; "" if a rule made it.
+  std::string_view name() const { return *this ? detail::host->value_name(handle_) : ""; }
+
   /// Its data; false unless it is a constant. A weight that is being trained is not one.
   TensorView constant() const {
     const bool is_known = *this && get().data != nullptr && (get().flags & TENON_IS_PARTIAL) == 0;

@@ -109,6 +109,13 @@ class Prepare : public Signature {
     detail::host->may_overwrite(call_, output_index, input_index);
   }
 
+  /// The input becomes a run of the output's elements, from `offset` on. The host may have it made there, and the
+  /// kernel then finds it at the address to which it would copy it.
+  void may_embed(int output_index, int input_index, int64_t offset) const {
+    const auto bytes = static_cast<size_t>(offset * size_of(input(input_index).dtype()));
+    detail::host->may_embed(call_, output_index, input_index, bytes);
+  }
+
   /// The result of make(), which is called once for this node and key, whatever the shapes and the calling thread.
   template <class F>
   const auto& shared(const std::string& key, F make) const {

@@ -36,6 +36,7 @@ enum : uint32_t {
   identity = TENON_OP_IDENTITY,
   widens_ints = TENON_OP_WIDENS_INTS,
   safe_in_bf16 = TENON_OP_SAFE_IN_BF16,
+  surrogate_gradient = TENON_OP_SURROGATE_GRADIENT,
 };
 }  // namespace trait
 
@@ -58,7 +59,7 @@ struct Target {
 
   const char* device;
   uint64_t host_inputs = 0;      ///< that a device kernel reads on the host: shapes, axes and the like
-  bool (*accepts)(const Node&);  ///< whether a device kernel can run a node; if not, it is expanded or falls back
+  bool (*accepts)(const Node&);  ///< whether the kernel can run a node; if not, the next one is asked
 };
 
 using Replacement = std::function<Values(Rule&)>;
@@ -108,15 +109,15 @@ class Op {
     return with(detail::host->add_type_variable, variable, types.mask);
   }
   Op input(const char* name, Constraint type, uint32_t flags = 0) const {
-    return parameter(detail::host->add_input, name, type, flags, -1);
+    return parameter(detail::host->add_input, name, type, flags);
   }
   /// An input whose initializer gets the content of that output after each training batch, or after each run if the
   /// op has a side effect.
   Op state(const char* name, Constraint type, int replaced_by, uint32_t flags = 0) const {
-    return parameter(detail::host->add_input, name, type, flags, replaced_by);
+    return parameter(detail::host->add_input, name, type, flags | TENON_PARAM_STATE, replaced_by);
   }
   Op output(const char* name, Constraint type, uint32_t flags = 0) const {
-    return parameter(detail::host->add_output, name, type, flags, -1);
+    return parameter(detail::host->add_output, name, type, flags);
   }
 
   /// An attribute with a default, which gives it its type.
@@ -185,16 +186,14 @@ class Op {
         prepared->release = [](void* state) { delete static_cast<Run*>(state); };
       });
     };
-    return add_kernel(types, target, {std::move(prepare), {}, target.accepts}, call);
+    return add_kernel(types, target, {std::move(prepare), {}, target.accepts}, nullptr, call);
   }
 
   [[gnu::noinline]] Op kernel(TypeSet types, Run run, const Target& target = {}) const {
-    const auto call = [](void* user, TenonCall*, TenonPrepared* prepared) -> TenonStatus {
-      prepared->state = &static_cast<Kernel*>(user)->run;
-      prepared->run = detail::call_run;
-      return TENON_OK;
+    const auto call = [](void* user, TenonCall* raw) {
+      return detail::call_run(&static_cast<Kernel*>(user)->run, raw);
     };
-    return add_kernel(types, target, {{}, std::move(run), target.accepts}, call);
+    return add_kernel(types, target, {{}, std::move(run), target.accepts}, call, nullptr);
   }
 
   /// A kernel for each of Ts. `f` takes a Call or a Prepare, and may take a T{} after it to learn the type.
@@ -219,7 +218,7 @@ class Op {
   }
 
   [[gnu::noinline]] Op parameter(void (*add)(TenonOp*, const TenonParameter*), const char* name, Constraint type,
-                                 uint32_t flags, int replaced_by) const {
+                                 uint32_t flags, int replaced_by = 0) const {
     const TenonParameter described{sizeof described, flags, name, type.variable, type.types.mask, replaced_by};
     return with(add, &described);
   }
@@ -233,15 +232,22 @@ class Op {
     return with(detail::host->set_rule, kind, detail::call_replacement, detail::keep(std::move(rule)));
   }
 
-  Op add_kernel(TypeSet types, const Target& target, Kernel made, decltype(TenonKernel::prepare) prepare) const {
+  Op add_kernel(TypeSet types, const Target& target, Kernel made, TenonCallback run,
+                decltype(TenonKernel::prepare) prepare) const {
     const auto accepts = [](void* user, const TenonNode* node) -> int32_t {
       const auto test = static_cast<const Kernel*>(user)->accepts;
       bool accepted = false;
-      detail::guarded([&] { accepted = test == nullptr || test(Node(node)); });
+      detail::guarded([&] { accepted = test(Node(node)); });
       return accepted ? 1 : 0;
     };
-    const TenonKernel described{sizeof described, target.device,      types.mask, detail::keep(std::move(made)),
-                                prepare,          target.host_inputs, accepts};
+    const TenonKernel described{sizeof described,
+                                target.device,
+                                types.mask,
+                                detail::keep(std::move(made)),
+                                run,
+                                prepare,
+                                target.host_inputs,
+                                target.accepts != nullptr ? +accepts : nullptr};
     return with(detail::host->add_kernel, &described);
   }
 

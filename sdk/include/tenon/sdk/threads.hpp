@@ -11,8 +11,8 @@ namespace tenon {
 /// How many threads a parallel region would get here: 1 inside another. A run has the count that its prepare saw.
 inline int thread_count() { return detail::host->thread_count(); }
 
-/// Calls body(begin, end), or body(begin, end, thread), on at most one range of [0, count) per thread. No range is
-/// shorter than `grain`, which should be worth a few microseconds.
+/// Calls body(begin, end), or body(begin, end, thread), on at most one range of [0, count) per thread. `grain`
+/// hints at the shortest range that is worth a thread: a few microseconds of work.
 template <class F>
 void parallel_for(int64_t count, int64_t grain, const F& body) {
   const auto range = [](void* user, int64_t begin, int64_t end, [[maybe_unused]] int32_t thread) {
