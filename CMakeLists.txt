@@ -46,9 +46,8 @@ add_subdirectory(sdk)
 add_subdirectory(core)
 add_subdirectory(plugins)
 add_subdirectory(frontend)
-# find_package(Tenon) works against the build folder.
-export(TARGETS tenon_sdk tenon_core tenon_frontend tenon_cli NAMESPACE Tenon::
-       FILE ${PROJECT_BINARY_DIR}/lib/cmake/Tenon/TenonTargets.cmake)
+include(cmake/Install.cmake)
+include(cmake/Debian.cmake)
 
 if(TENON_TESTS)
   enable_testing()

@@ -6,6 +6,7 @@ from support.training import Project
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="run the op tests on this device instead of the CPU")
+    parser.addoption("--wheel", action="store_true", help="compile the last commit as a wheel, and test that too")
 
 
 def pytest_configure(config):

@@ -105,17 +105,26 @@ const LoadedPack* load_once(const fs::path& file) {
   return &pack;
 }
 
+std::vector<fs::path> packaged_packs;
+
+fs::path library_folder() { return boost::dll::symbol_location(load_packs).parent_path(); }
+
 std::vector<fs::path> search_path(std::vector<fs::path> places) {
   for (const fs::path& place : places)
     require(fs::exists(place), "the plugin folder '", place.string(), "' does not exist");
   const char* variable = std::getenv("TENON_PLUGIN_PATH");
   std::istringstream entries(variable != nullptr ? variable : "");
   for (std::string entry; std::getline(entries, entry, ':');) places.emplace_back(entry);
-  places.push_back(boost::dll::symbol_location(load_packs).parent_path() / "tenon" / "plugins");
+  places.insert(places.end(), packaged_packs.begin(), packaged_packs.end());
+  places.push_back(library_folder() / "tenon" / "plugins");
   return places;
 }
 
 }  // namespace
+
+fs::path installation_prefix() { return fs::canonical(library_folder()).parent_path(); }
+
+void set_packaged_packs(std::vector<fs::path> folders) { packaged_packs = std::move(folders); }
 
 std::vector<const LoadedPack*> load_packs(const std::vector<fs::path>& first) {
   std::vector<const LoadedPack*> packs;

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 
+#include "core/packs/loader.hpp"
 #include "core/packs/registry.hpp"
 #include "core/support/text.hpp"
 #include "frontend/python/arrays.hpp"
@@ -346,6 +347,8 @@ NB_MODULE(_native, module) {
       },
       error.inc_ref().ptr());
   module.attr("__version__") = TENON_VERSION;
+  module.def("installation_prefix", tenon::installation_prefix);
+  module.def("set_packaged_packs", tenon::set_packaged_packs);
   bind_models(module);
   bind_inference(module);
   bind_training(module);

@@ -3,11 +3,19 @@
 import importlib
 from types import ModuleType
 
+from tenon import _native
 from tenon._builder import Builder
 from tenon._native import Error, NodeArg, __version__
+from tenon._packs import find_pack_folders
 from tenon._sessions import InferenceSession, TrainingSession, grad
 
-__all__ = ["Builder", "Error", "InferenceSession", "NodeArg", "TrainingSession", "__version__", "grad"]
+__all__ = ["Builder", "Error", "InferenceSession", "NodeArg", "TrainingSession", "__version__", "grad", "prefix"]
+
+prefix = _native.installation_prefix()
+"""The installation's folder, for CMAKE_PREFIX_PATH."""
+
+_pack_folders = find_pack_folders()
+_native.set_packaged_packs(_pack_folders)
 
 
 def __getattr__(name: str) -> ModuleType:
