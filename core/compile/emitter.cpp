@@ -364,6 +364,8 @@ Values Emitter::apply(const Callback<TenonRule>& rule, const Node& node, size_t 
   for (const auto& [old_value, new_value] : done.replacements) replace(old_value, new_value);
   Values results;
   for (TenonValue* handle : handles) results.push_back(local(static_cast<Value*>(handle)));
+  const bool has_acted = !is_optional || !done.replacements.empty() || std::ranges::any_of(results, std::identity());
+  if (context_.observer && has_acted) context_.observer(node, rule);
   return results;
 }
 

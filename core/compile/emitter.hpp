@@ -35,6 +35,8 @@ struct Context {
   std::map<const LoadedPack*, std::vector<ir::Attribute>> options;
   /// Makes an optimizer's state: (name, type, fill).
   std::function<ir::Value*(const char*, const Tensor&, double)> make_variable;
+  /// Null, or hears of each gradient rule, expansion and rewrite that makes nodes.
+  std::function<void(const ir::Node&, const Callback<TenonRule>&)> observer;
   /// Initializers that were lowered as constants, but that an op turned out to update.
   std::set<std::string> unexpected_state;
   int depth = 0;  ///< of rules within rules

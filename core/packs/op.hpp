@@ -109,7 +109,8 @@ struct LoadedPack : TenonPack {
   std::filesystem::path file;
   std::string name;
   std::string version;
-  std::string refusal;  ///< empty if it loaded
+  std::string refusal;        ///< empty if it loaded
+  uint32_t needed_minor = 0;  ///< version of the interface
 
   std::map<std::string, int> opsets;
   std::deque<OpEntry> ops;

@@ -34,6 +34,7 @@ void describe_pack(TenonPack* handle, const char* name, const char* version, uin
   LoadedPack& pack = unwrap(handle);
   pack.name = or_empty(name);
   pack.version = or_empty(version);
+  pack.needed_minor = minor;
   record(pack, [&] {
     require(major == TENON_ABI_MAJOR && minor <= TENON_ABI_MINOR, "it needs version ", major, ".", minor,
             " of the pack interface, and this Tenon has version ", TENON_ABI_MAJOR, ".", TENON_ABI_MINOR);

@@ -90,14 +90,14 @@ void Call::run_alone() {
   }
   for (int i = 0; i < output_count; ++i) {
     Tensor* made = output(i);
-    if (made != nullptr && made->has_shape() && made->raw() == nullptr) *made = made->allocated();
+    if (made != nullptr && made->has_shape() && made->raw() == nullptr) *made = allocate(i, *made);
   }
   if (!skipped && has_run()) {
     Tensor memory;
     if (scratch_bytes() > 0) {
       memory = Tensor::of_type(DType::uint8, {static_cast<int64_t>(scratch_bytes())});
       memory.set_device(runtime->device);
-      set_scratch(memory = memory.allocated(), 0);
+      set_scratch(memory = allocate(-1, memory), 0);
     }
     run();
   }

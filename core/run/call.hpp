@@ -60,6 +60,10 @@ class Call : public TenonCall {
 
   void set_scratch(const Tensor& memory, size_t offset);
 
+  Tensor allocate(int output, const Tensor& type) const {
+    return allocator ? allocator(output, type) : type.allocated();
+  }
+
   /// Runs the prepared kernel on outputs and scratch that are in place.
   void run();
   /// Also prepares it, if need be, and provides its scratch and whatever outputs are not `fixed`.
@@ -76,6 +80,8 @@ class Call : public TenonCall {
   std::vector<Alias> embeddings;
   NodeRuntime* runtime = nullptr;
   const uint64_t* run_key = nullptr;
+  /// Null, or gives the memory that the call would allocate: for an output, or for -1 its scratch.
+  std::function<Tensor(int output, const Tensor& type)> allocator;
   /// While a graph is being made: lowers a body for these input types.
   std::function<void(const char* attribute, std::span<const Tensor> inputs)> lower_body;
 

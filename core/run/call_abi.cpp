@@ -93,7 +93,7 @@ void allocate(Call& call, int output, const Shape& shape) {
   require(!call.contradicted, "output ", output, " has the shape ", shape, ", but ", *slot, " had been inferred");
   Tensor type = Tensor::of_type(slot->dtype(), Dims(shape.begin(), shape.end()));
   type.set_device(slot->device());
-  *slot = type.allocated();
+  *slot = call.allocate(output, type);
 }
 
 void set_output(Call& call, int output, const Tensor& tensor) {

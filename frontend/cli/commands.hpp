@@ -30,6 +30,9 @@ struct Arguments {
   std::string weights;
   std::string op;
   std::string trace;
+  std::string pack;
+  std::string language = "cpp";
+  unsigned timeout = 300;
   double seconds = 2;
   bool resume = false;
   bool standard = false;
@@ -48,6 +51,8 @@ int bench_command(const Arguments& arguments);
 int test_command(const Arguments& arguments);
 int packs_command(const Arguments& arguments);
 int ops_command(const Arguments& arguments);
+int pack_new_command(const Arguments& arguments);
+int pack_check_command(const Arguments& arguments);
 
 /// The session file, or settings that only name the model, with the command line's over them.
 SessionFile load_settings(const Arguments& arguments);

@@ -1,6 +1,7 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 
@@ -27,9 +28,9 @@ class Parser {
 
   int run(int argc, char** argv) {
     if (argc == 1) return usage_error(app_.help());
-    if (const std::string name = argv[1]; !name.starts_with('-') && !commands_.contains(name)) {
-      Strings known;
-      for (const auto& command : commands_) known.push_back(command.first);
+    Strings known;
+    for (const CLI::App* command : app_.get_subcommands({})) known.push_back(command->get_name());
+    if (const std::string name = argv[1]; !name.starts_with('-') && std::ranges::find(known, name) == known.end()) {
       return usage_error(text("tenon: unknown command '", name, "'", suggest(name, known), "\n"));
     }
     try {
@@ -38,7 +39,7 @@ class Parser {
       return app_.exit(error) == 0 ? 0 : bad_usage;
     }
     arguments_.words.assign(argv + 1, argv + argc);
-    return commands_.at(app_.get_subcommands().front()->get_name())(arguments_);
+    return chosen_(arguments_);
   }
 
  private:
@@ -53,9 +54,9 @@ class Parser {
     return command->add_option(name, values, help)->type_name(form)->allow_extra_args(false);
   }
 
-  CLI::App* add(const char* name, Command function, const char* source, const char* help) {
-    commands_[name] = function;
-    CLI::App* command = app_.add_subcommand(name, help);
+  CLI::App* add(const char* name, Command function, const char* source, const char* help, CLI::App* parent = nullptr) {
+    CLI::App* command = (parent != nullptr ? parent : &app_)->add_subcommand(name, help);
+    command->callback([this, function] { chosen_ = function; });
     if (source != nullptr) command->add_option("FILE", arguments_.source, source)->type_name("")->required();
     const auto is_assignment = [](const std::string& given) {
       return std::string(given.find('=') == std::string::npos ? "expected KEY.PATH=VALUE" : "");
@@ -126,11 +127,21 @@ class Parser {
     CLI::App* ops = add("ops", ops_command, nullptr, "Lists the ops, or shows one's schemas");
     ops->add_option("NAME", arguments_.op, "Such as Conv or com.acme.Cube")->type_name("");
     ops->add_flag("--markdown", arguments_.markdown, "Prints a page of documentation")->excludes(add_json(ops));
+
+    CLI::App* pack = app_.add_subcommand("pack", "Makes a new pack, or checks a built one")->require_subcommand(1);
+    CLI::App* make = add("new", pack_new_command, nullptr, "Makes a CMake project with one differentiable op", pack);
+    make->add_option("NAME", arguments_.pack, "The pack's name, and its folder")->type_name("")->required();
+    make->add_option("--lang", arguments_.language, "Default: cpp")->check(CLI::IsMember({"cpp", "c"}));
+    CLI::App* check =
+        add("check", pack_check_command, nullptr, "Tests a built pack; status 1 if it finds a fault", pack);
+    check->add_option("FILE", arguments_.pack, "The pack's .so file")->type_name("")->required();
+    check->add_option("--timeout", arguments_.timeout, "The seconds that one op may take; default 300")->type_name("S");
+    add_json(check);
   }
 
   CLI::App app_{"Runs and trains ONNX models.", "tenon"};
   Arguments arguments_;
-  std::map<std::string, Command> commands_;
+  Command chosen_ = nullptr;
 };
 
 }  // namespace

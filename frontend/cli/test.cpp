@@ -1,56 +1,24 @@
 // tenon test
-#include <cmath>
 #include <set>
 
 #include "core/support/files.hpp"
 #include "core/support/text.hpp"
+#include "frontend/check/compare.hpp"
 #include "frontend/cli/commands.hpp"
-#include "frontend/data/formats.hpp"
 
 namespace tenon::cli {
 namespace {
 
 namespace fs = std::filesystem;
 
-/// The defaults of ONNX's own runner, which a test's data.json may replace.
-struct Tolerance {
-  double relative = 1e-3;
-  double absolute = 1e-7;
-};
-
+/// The defaults of ONNX's own runner, unless a test's data.json replaces them.
 Tolerance read_tolerance(const fs::path& file) {
-  Tolerance tolerance;
+  Tolerance tolerance = {1e-3, 1e-7};
   if (!fs::exists(file)) return tolerance;
   const Setting given = within([&] { return file.string(); }, [&] { return parse_json(MappedFile(file).bytes); });
   if (given["rtol"]) tolerance.relative = given["rtol"].as_real();
   if (given["atol"]) tolerance.absolute = given["atol"].as_real();
   return tolerance;
-}
-
-void compare(const std::string& name, const Tensor& got, const Tensor& wanted, Tolerance tolerance) {
-  if (got.is_none() && wanted.is_none()) return;
-  if (got.is_sequence() && wanted.is_sequence()) {
-    require(got.count() == wanted.count(), name, " has ", got.count(), " items; expected ", wanted.count());
-    for (int64_t i = 0; i < got.count(); ++i) compare(text(name, ".", i), got.items()[i], wanted.items()[i], tolerance);
-    return;
-  }
-  require(got.has_shape() && wanted.has_shape() && got.dtype() == wanted.dtype() && got.shape() == wanted.shape(), name,
-          " is ", got, "; expected ", wanted);
-  if (!floats.contains(got.dtype())) {
-    const std::string_view bytes = bytes_of(got);
-    const int64_t at = std::ranges::mismatch(bytes, bytes_of(wanted)).in1 - bytes.begin();
-    return require(at == std::ssize(bytes), name, " differs at element ", at / size_of(got.dtype()));
-  }
-  // Two steps of bfloat16, as in ONNX's runner.
-  if (got.dtype() == DType::bfloat16) tolerance.relative = std::max(tolerance.relative, 0x1p-6);
-  const std::vector<double> a = got.to_vector<double>();
-  const std::vector<double> b = wanted.to_vector<double>();
-  for (size_t i = 0; i < a.size(); ++i) {
-    const bool close = std::isfinite(b[i])
-                           ? std::abs(a[i] - b[i]) <= tolerance.absolute + tolerance.relative * std::abs(b[i])
-                           : a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i]));
-    require(close, name, " is ", a[i], " at element ", i, "; expected ", b[i]);
-  }
 }
 
 /// <stem>_0.pb and so on, one for each of `values`.
@@ -76,7 +44,7 @@ void run_test(const fs::path& folder, const SessionOptions& options) {
              const std::vector<Tensor> got = session.run(read_numbered(data, "input", session.inputs()));
              const std::vector<Tensor> wanted = read_numbered(data, "output", session.outputs());
              for (size_t i = 0; i < got.size(); ++i) {
-               compare(text("'", session.outputs()[i].name, "'"), got[i], wanted[i], tolerance);
+               require_close(text("'", session.outputs()[i].name, "'"), got[i], wanted[i], tolerance);
              }
            });
   }

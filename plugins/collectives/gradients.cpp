@@ -109,7 +109,7 @@ TENON_OPS(pack) {
       .role("start_bucket")
       .type("T", reals)
       .input("tensors", "T", param::variadic)
-      .output("ticket", DType::int64)
+      .output("ticket", DType::int64, param::opaque)
       .attribute("scatter", 0)
       .attribute("overlap", 1)
       .shape([](Infer& c) { c.set(0, {}); })
@@ -124,7 +124,10 @@ TENON_OPS(pack) {
       .output("sums", "T", param::variadic)
       .attribute("scatter", 0)
       .shape(finish_bucket_shape)
-      .kernel(reals, finish_bucket);
+      .kernel(reals, finish_bucket)
+      .example(
+          "() => (float[3] y) <float[3] x = {1, 2, 3}> { ticket = ai.tenon.StartBucket(x)  "
+          "y = ai.tenon.FinishBucket(ticket, x) }");
 
   pack.op("ai.tenon", "JointNorm", 1)
       .doc("The L2 norm of the parts on all replicas, where `copies` replicas hold each part alike.")
@@ -132,7 +135,8 @@ TENON_OPS(pack) {
       .input("parts", floats, param::variadic | param::optional)
       .output("norm", DType::float64)
       .required<Ints>("copies")
-      .expansion(expand_joint_norm);
+      .expansion(expand_joint_norm)
+      .example("[3, 4], [5] <copies = [1, 1]>");
 }
 
 }  // namespace tenon

@@ -73,7 +73,10 @@ TENON_OPS(pack) {
       .simplify(inline_known_branch)
       .shape(infer_if)
       .gradient(if_gradient)
-      .kernel(DType::boolean, run_if);
+      .kernel(DType::boolean, run_if)
+      .example(
+          "(bool c, float[3] x) => (float[3] y) { y = If <then_branch = t () => (float[3] a) { "
+          "a = Sin(x) }, else_branch = e () => (float[3] b) { b = Exp(x) }> (c) }");
 }
 
 }  // namespace tenon

@@ -291,7 +291,10 @@ TENON_OPS(pack) {
       .doc("Runs a graph at most M times, while its condition holds.")
       .shape(infer_loop)
       .gradient(loop_gradient)
-      .kernel(any_type, prepare_loop);
+      .kernel(any_type, prepare_loop)
+      .example(
+          "[]{3}, []{1}, [4] -> 2 <body = b (int64 i, bool c, float[4] x) "
+          "=> (bool d, float[4] y, float[4] z) { d = Identity(c)  y = Sin(x)  z = Exp(x) }>");
 
   loop_schema(pack.op("ai.tenon", "LoopGrad", 1))
       .doc("Replays a Loop, and runs the backward body on its trips in reverse.")

@@ -151,7 +151,10 @@ TENON_OPS(pack) {
   scan_schema(pack.op("Scan", 8).input("sequence_lens", DType::int64, param::optional))
       .doc("Runs a graph on each step of each sample, carrying states and stacking its other outputs.")
       .optional<Ints>("directions")
-      .expansion(expand_batched_scan);
+      .expansion(expand_batched_scan)
+      .example(
+          "_, [2, 4], [2, 3, 4] <num_scan_inputs = 1, body = b (float[4] s, float[4] x) => (float[4] y) { "
+          "y = Mul(s, x) }>");
 
   scan_schema(pack.op("Scan", 9))
       .doc("Runs a graph on each slice of the scanned inputs, carrying states and stacking its other outputs.")
@@ -159,7 +162,10 @@ TENON_OPS(pack) {
       .optional<Ints>("scan_input_directions")
       .optional<Ints>("scan_output_axes")
       .optional<Ints>("scan_output_directions")
-      .expansion(expand_scan);
+      .expansion(expand_scan)
+      .example(
+          "[4], [3, 4] <num_scan_inputs = 1, body = b (float[4] s, float[4] x) => (float[4] y) { "
+          "y = Mul(s, x) }>");
 
   pack.op("SequenceMap", 17)
       .doc("Runs a graph on each item of one or more sequences.")
@@ -167,7 +173,8 @@ TENON_OPS(pack) {
       .input("additional_inputs", any_type, param::optional | param::variadic | param::any_kind)
       .output("out_sequence", any_type, param::variadic | param::sequence)
       .required<Body>("body")
-      .expansion(expand_sequence_map);
+      .expansion(expand_sequence_map)
+      .example("[4] <body = b (float[4] x) => (float[4] y) { y = Sin(x) }>");
 }
 
 }  // namespace tenon

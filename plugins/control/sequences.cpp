@@ -352,7 +352,10 @@ TENON_OPS(pack) {
       .attribute("keepdims", 1)
       .shape(infer_split)
       .gradient(split_gradient)
-      .kernel(any_type, run_split);
+      .kernel(any_type, run_split)
+      .example(
+          "(float[3, 2] x) => (float[1, 2] y) <int64 last = {-1}> { s = SplitToSequence(x)  "
+          "y = SequenceAt(s, last) }");
 
   of_sequence(pack.op("ConcatFromSequence", 11))
       .doc("Joins the tensors along one of their axes, or along a new one.")
@@ -361,7 +364,10 @@ TENON_OPS(pack) {
       .attribute("new_axis", 0)
       .shape(infer_concat)
       .gradient(concat_gradient)
-      .kernel(any_type, run_concat);
+      .kernel(any_type, run_concat)
+      .example(
+          "(float[3] a, float[3] b) => (float[6] y) <int64 first = {0}> { s = SequenceConstruct(a, b)  "
+          "t = SequenceInsert(s, a)  u = SequenceErase(t, first)  y = ConcatFromSequence <axis = 0> (u) }");
 
   to_sequence(of_sequence(pack.op("ai.tenon", "SequenceAdd", 1)))
       .doc("Adds two sequences of floats, item by item.")
@@ -385,7 +391,10 @@ TENON_OPS(pack) {
       .optional<Type>("type")
       .shape(infer_optional)
       .gradient(pass_gradient)
-      .kernel(any_type, run_optional);
+      .kernel(any_type, run_optional)
+      .example(
+          "(float[3] x) => (bool has, float[3] y) { o = Optional(x)  has = OptionalHasElement(o)  "
+          "y = OptionalGetElement(o) }");
 
   pack.op("OptionalGetElement", 15)
       .doc("What an optional holds, which must be something.")

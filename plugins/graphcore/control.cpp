@@ -50,7 +50,7 @@ TENON_OPS(pack) {
   graphcore_unary(pack, "Nop", any_type, "x").traits(trait::identity).expansion(pass_on);
 
   graphcore_unary(pack, "Detach", any_type, "x, with no gradient flowing back.")
-      .traits(trait::identity)
+      .traits(trait::identity | trait::surrogate_gradient)
       // Folding would make a new constant, and state could not be traced back to its initializer.
       .simplify([](Rule& r) { return r.input(0).constant() ? pass_on(r) : Values(); })
       .shape(like_input)
@@ -65,7 +65,8 @@ TENON_OPS(pack) {
       .expansion([](Rule& r) {
         enumerator(r, "remap_type", 3);
         return pass_on(r);
-      });
+      })
+      .example("[2, 3] <remap_type = 0>");
 
   graphcore_op(pack, "Init", "Zeros of `shape`, in the element type that PopART numbers `data_type`.")
       .output("y", any_type)
@@ -74,20 +75,23 @@ TENON_OPS(pack) {
       .required<int64_t>("init_type")
       .optional<int64_t>("tensor_type")
       .optional<int64_t>("batch_axis")
-      .expansion(expand_init);
+      .expansion(expand_init)
+      .example("<shape = [2, 3], data_type = 9, init_type = 1>");
 
   graphcore_op(pack, "Call", "Runs the graph `callee`, whose inputs and outputs match by position.")
       .input("inputs", any_type, param::variadic | param::optional | param::any_kind)
       .output("outputs", any_type, param::variadic | param::any_kind)
       .required<Body>("callee")
       .optional<int64_t>("num_outputs")
-      .expansion(expand_call);
+      .expansion(expand_call)
+      .example("[3] <callee = b (float[3] x) => (float[3] y) { y = Sin(x) }>");
 
   graphcore_op(pack, "Abort", "Ends the run with an error, unless there is a condition and it is 0.")
       .input("condition", numbers | DType::boolean, param::optional)
       .traits(trait::side_effect)
       .shape(infer_abort)
-      .kernel(any_type | DType::undefined, Run(run_abort));
+      .kernel(any_type | DType::undefined, Run(run_abort))
+      .example("[]{0}");
 
   graphcore_op(pack, "CopyVarUpdate", "Gives `value`, which the initializer `variable` holds in later runs.")
       .type("T", any_type)
@@ -99,7 +103,8 @@ TENON_OPS(pack) {
         like_input(c);
         c.expect(1, "value", c.input(0).dims());
       })
-      .kernel(any_type, Run([](Call& call) { copy_tensor(call.output(0), call.input(1)); }));
+      .kernel(any_type, Run([](Call& call) { copy_tensor(call.output(0), call.input(1)); }))
+      .example("[2]{1, 2}, [2]");
 }
 
 }  // namespace tenon

@@ -180,7 +180,8 @@ void define_arithmetic(const Pack& pack) {
   graphcore_unary(pack, "IncrementMod", numbers, "fmod(x + increment, modulus)")
       .required<float>("increment")
       .required<float>("modulus")
-      .expansion(expand_increment_mod);
+      .expansion(expand_increment_mod)
+      .example("[7] in 0..9 <increment = 2.0, modulus = 3.0>");
   binary(pack, "Fmod", numbers, "The remainder of a / b, with the sign of a.").expansion(same_as("Mod", {{"fmod", 1}}));
   binary(pack, "Remainder", numbers, "The remainder of a / b, with the sign of b.").expansion(expand_remainder);
 }

@@ -171,7 +171,8 @@ TENON_OPS(pack) {
       .output("inv_std", "T", param::optional)
       .required<int64_t>("num_groups")
       .attribute("epsilon", 1e-5F)
-      .expansion(expand_group_normalization);
+      .expansion(expand_group_normalization)
+      .example("[2, 4, 5], [4], [4] -> 3 <num_groups = 2>");
 
   constexpr uint32_t statistic = param::optional | param::training_only;
   graphcore_op(pack, "BatchNormalization",
@@ -193,7 +194,8 @@ TENON_OPS(pack) {
       .attribute("momentum", 0.9F)
       .optional<int64_t>("unbiased_variance")
       .optional<int64_t>("num_outputs")
-      .expansion(expand_batch_normalization);
+      .expansion(expand_batch_normalization)
+      .example("[2, 3, 4], [3], [3], [3], [3] in 0.5..1");
 
   for (const char* name : {"NormalizeImage", "NormalizeImageOp"}) {
     graphcore_op(pack, name, "(image scale - offsets) scales on three last-axis channels, and a fourth of zeros.")
@@ -203,7 +205,8 @@ TENON_OPS(pack) {
         .input("scales", "T", param::setting)
         .output("y", "T")
         .attribute("scale", 1.0F)
-        .expansion(expand_normalize_image);
+        .expansion(expand_normalize_image)
+        .example("[2, 4, 3], [3], [3]");
   }
 
   graphcore_op(pack, "MultiConv",
@@ -220,12 +223,14 @@ TENON_OPS(pack) {
       .optional<std::string>("planType")
       .optional<int64_t>("perConvReservedTiles")
       .optional<float>("cycleBackOff")
-      .expansion(expand_multi_conv);
+      .expansion(expand_multi_conv)
+      .example("[1, 2, 5, 5], [3, 2, 2, 2], [3] <numConvs = 1>");
 
   graphcore_unary(pack, "ShapedDropout", floats, "In training, dropout with a mask of `shape` that broadcasts to x.")
       .required<Ints>("shape")
       .attribute("ratio", 0.5F)
-      .expansion(expand_shaped_dropout);
+      .expansion(expand_shaped_dropout)
+      .example("[2, 3, 4] <shape = [3, 1]>");
 }
 
 }  // namespace tenon

@@ -76,26 +76,31 @@ TENON_OPS(pack) {
       .required<Ints>("shape")
       .expansion([](Rule& r) {
         return emit("Reshape", {r.input(0), ints(r.attribute<Ints>("shape"))});
-      });
+      })
+      .example("[2, 3, 4] <shape = [0, -1]>");
 
   graphcore_unary(pack, "Reverse", any_type, "Flips the axes that `dimensions` lists.")
       .required<Ints>("dimensions")
-      .expansion(expand_reverse);
+      .expansion(expand_reverse)
+      .example("[2, 3, 4] <dimensions = [0, 2]>");
 
   graphcore_unary(pack, "Slice", any_type, "The part of x from `starts` to `ends`, which are clamped to its sizes.")
       .required<Ints>("starts")
       .required<Ints>("ends")
       .optional<Ints>("axes")
-      .expansion(expand_slice);
+      .expansion(expand_slice)
+      .example("[4, 5] <starts = [1], ends = [3], axes = [1]>");
 
   graphcore_unary(pack, "Subsample", any_type, "Every `strides`-th element along each axis, from the first on.")
       .required<Ints>("strides")
-      .expansion(expand_subsample);
+      .expansion(expand_subsample)
+      .example("[4, 5] <strides = [2, 3]>");
 
   graphcore_unary(pack, "DepthToSpace", any_type, "Moves channels into square blocks of pixels.")
       .required<int64_t>("blocksize")
       .choice("mode", {"DCR", "CRD"})
-      .expansion([](Rule& r) { return emit("DepthToSpace", r.inputs(), r.attributes()); });
+      .expansion([](Rule& r) { return emit("DepthToSpace", r.inputs(), r.attributes()); })
+      .example("[2, 8, 2, 3] <blocksize = 2>");
 
   graphcore_op(pack, "ReduceMedian", "The lower median over the axes, and its position among them, flattened.")
       .type("T", numbers)

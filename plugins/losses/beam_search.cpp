@@ -250,7 +250,8 @@ TENON_OPS(pack) {
       .attribute("beam_width", 100)
       .attribute("top_paths", 1)
       .shape(decoder_shape)
-      .kernel(floats, decode);
+      .kernel(floats, decode)
+      .example("[9, 2, 5] in -3..-1, [2] in 0..9");
 
   pack.op("ai.tenon", "EditDistance", 1)
       .doc("The fewest insertions, deletions and substitutions that turn each padded row of a into that of b.")
@@ -265,7 +266,8 @@ TENON_OPS(pack) {
   with_ctc_lengths(session_op(pack, "LabelErrorRate", "metric:label_error_rate"))
       .doc("The edits from the beam search's best path to the target, per target label.")
       .attribute("beam_width", 16)
-      .expansion(label_error_rate);
+      .expansion(label_error_rate)
+      .example("[2, 9, 5], int64[2, 3] in 1..4, [2] in 7..9, [2] in 0..3");
 }
 
 }  // namespace tenon

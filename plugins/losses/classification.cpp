@@ -150,12 +150,14 @@ TENON_OPS(pack) {
       .output("log_prob", "T", param::optional)
       .expansion([](Rule& node) -> Values {
         return {onnx_loss(node, true), emit("LogSoftmax", {node.input(0)}, {{"axis", 1}})};
-      });
+      })
+      .example("[5, 19], [5] in 0..18, [19] in 0.5..1 -> 2");
 
   onnx_schema(pack.op("NegativeLogLikelihoodLoss", 12), "input", "target", "weight")
       .doc("Minus each label's log probability, weighted by its class and reduced.")
       .output("loss", "T")
-      .expansion([](Rule& node) { return onnx_loss(node, false); });
+      .expansion([](Rule& node) { return onnx_loss(node, false); })
+      .example("[5, 19], [5] in 0..18, [19] in 0.5..1");
 
   labelled_schema(session_op(pack, "CrossEntropyLoss", "loss:cross_entropy"))
       .doc("The cross-entropy of softmax(output) with labels, or with class probabilities.")
@@ -170,7 +172,8 @@ TENON_OPS(pack) {
       .choice("reduction", {"mean", "sum"})
       .expansion([](Rule& node) {
         return session_loss(node, {{"softmax", false}});
-      });
+      })
+      .example("[5, 19], int64[5] in 0..18");
 
   labelled_schema(session_op(pack, "Accuracy", "metric:accuracy"))
       .doc("The share of labels whose class has the highest output.")
@@ -196,7 +199,8 @@ TENON_OPS(pack) {
       .gradient([](Gradient& g) { g.set(0, g.output_grad(0) / floored(g, "gradient_floor")); })
       .expansion([](Rule& node) { return emit("Log", {floored(node, "floor")}); })
       .kernel<float>(floored_log<float>)
-      .kernel<double>(floored_log<double>);
+      .kernel<double>(floored_log<double>)
+      .example("[2, 19] in 0.1..1");
 }
 
 }  // namespace tenon

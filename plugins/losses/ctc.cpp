@@ -175,6 +175,7 @@ TENON_OPS(pack) {
       .kernel<float, double>([](Prepare& p, auto zero) -> Run { return CtcKernel<decltype(zero)>(p); });
 
   graphcore_loss(pack, "Ctc")
+      .traits(trait::surrogate_gradient)  // by the logits, as in PyTorch
       .doc("Minus the log probability of all alignments that collapse to each target, and its gradient by the logits.")
       .input("log_probs", "T")
       .input("targets", integers)
@@ -186,13 +187,15 @@ TENON_OPS(pack) {
       .attribute("zeroInfinity", 0)
       .attribute("outDataType", 0)
       .optional<int64_t>("dtype")
-      .expansion(graphcore_ctc);
+      .expansion(graphcore_ctc)
+      .example("[9, 2, 5] in -3..-1, [2, 3] in 1..4, [2] in 7..9, [2] in 0..3");
 
   with_ctc_lengths(session_op(pack, "CtcLoss", "loss:ctc"))
       .doc("The CTC loss of logits [batch, time, classes]; a mean first divides each by its target's length.")
       .attribute("zero_infinity", 0)
       .choice("reduction", {"mean", "sum"})
-      .expansion(session_ctc);
+      .expansion(session_ctc)
+      .example("[2, 9, 5], int64[2, 3] in 1..4, [2] in 7..9, [2] in 0..3");
 }
 
 }  // namespace tenon

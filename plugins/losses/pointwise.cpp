@@ -70,7 +70,8 @@ TENON_OPS(pack) {
       .required<float>("lambda")
       .expansion([](Rule& node) {
         return reduced(node, emit("Abs", {widen(node.input(0))}) * node.attribute<double>("lambda"));
-      });
+      })
+      .example("[3, 5] <lambda = 0.5>");
 
   graphcore_loss(pack, "IdentityLoss").doc("Reduces x.").input("x", "T").output("loss", "T").expansion([](Rule& node) {
     return reduced(node, widen(node.input(0)));

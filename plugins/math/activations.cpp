@@ -90,7 +90,8 @@ void define_smooth_activations(const Pack& pack) {
       .doc("X times the normal distribution function of X, or its approximation by tanh.")
       .choice("approximate", {"none", "tanh"})
       .gradient(
-          [](Gradient& g) { g.set(0, g.output_grad(0) * emit("ai.tenon.GeluSlope", {g.input(0)}, g.attributes())); });
+          [](Gradient& g) { g.set(0, g.output_grad(0) * emit("ai.tenon.GeluSlope", {g.input(0)}, g.attributes())); })
+      .example("(float[2, 19] x) => (float[2, 19] y) { s = Sigmoid(x)  y = Mul(x, s) }");
 
   unary(pack, "ai.tenon.GeluSlope", 1, x_to_y, floats,
         with_parameters(read_approximation, float32_loop(fast.gelu_slope)))

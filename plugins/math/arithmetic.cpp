@@ -166,7 +166,10 @@ TENON_OPS(pack) {
   const Loops power = loops<2, float, double>([](auto x, auto y) { return std::pow(x, y); }, cost::library_call) +
                       loops<2, int64_t>(integer_power, cost::library_call);
   legacy_broadcast(power_signature(pack.op("Pow", 1)));
-  power_signature(elementwise(pack, "Pow", 7, power)).simplify(unify_power_types).gradient(power_gradient);
+  power_signature(elementwise(pack, "Pow", 7, power))
+      .simplify(unify_power_types)
+      .gradient(power_gradient)
+      .example("[2, 19], []{3}");
   for (const char* op : {"Mul", "Div"}) pack.rewrite("factor of one", op, Stage::simplify, drop_unit_factor);
   pack.rewrite("small powers", "Pow", Stage::simplify, simplify_power);
 

@@ -191,7 +191,8 @@ TENON_OPS(pack) {
       .input("Inputs", "T", param::variadic)
       .output("Output", "T")
       .required<std::string>("equation")
-      .expansion(expand_einsum);
+      .expansion(expand_einsum)
+      .example(R"([2, 3, 4], [2, 4, 5] <equation = "bij,bjk->bik">)");
 }
 
 }  // namespace tenon

@@ -145,16 +145,20 @@ Values expand_stft(Rule& r) {
 }  // namespace
 
 TENON_OPS(pack) {
-  define_dft(pack, 17).attribute("axis", 1).expansion([](Rule& r) {
-    const Value axis = constant(DType::int64, {}, Ints{r.attribute<int64_t>("axis")});
-    return emit("DFT", {r.input(0), r.input(1), axis}, r.attributes({"axis"}));
-  });
+  define_dft(pack, 17)
+      .attribute("axis", 1)
+      .expansion([](Rule& r) {
+        const Value axis = constant(DType::int64, {}, Ints{r.attribute<int64_t>("axis")});
+        return emit("DFT", {r.input(0), r.input(1), axis}, r.attributes({"axis"}));
+      })
+      .example("[2, 12, 1]");
   define_dft(pack, 20)
       .input("axis", DType::int64, param::optional)
       .shape(dft_shape)
       .gradient(dft_gradient)
       .kernel(DType::float32, prepare_dft<float>)
-      .kernel(DType::float64, prepare_dft<double>);
+      .kernel(DType::float64, prepare_dft<double>)
+      .example("[2, 12, 2]");
 
   pack.op("STFT", 17)
       .doc("The Fourier transforms of a signal's windowed frames.")
@@ -166,7 +170,8 @@ TENON_OPS(pack) {
       .input("frame_length", "T2", param::optional)
       .output("output", "T1")
       .attribute("onesided", 1)
-      .expansion(expand_stft);
+      .expansion(expand_stft)
+      .example("[2, 24, 1], []{4}, [8]");
 }
 
 }  // namespace tenon

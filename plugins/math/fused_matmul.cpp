@@ -159,7 +159,13 @@ TENON_OPS(pack) {
       .attribute("transB", 0)
       .optional<Ints>("packed_shape")
       .shape(fused_shape)
-      .kernel(DType::float32, prepare_fused);
+      .kernel(DType::float32, prepare_fused)
+      .example(
+          "(float[5, 9] x, float[9, 19] w, float[19] b) => (float[5, 19] y) { p = MatMul(x, w)  "
+          "s = Add(p, b)  y = Relu(s) }")
+      .example(
+          "(float[5, 9] x, float[9, 19] w) => (float[5, 19] y) <float k = {3}> { p = MatMul(x, w)  "
+          "s = Mul(p, k)  y = Gelu(s) }");
 
   pack.op("ai.tenon", "PackMatrix", 1)
       .doc("Lays out the right side of a product as this processor reads it fastest.")

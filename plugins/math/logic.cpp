@@ -78,7 +78,8 @@ void define_bit_operations(const Pack& pack) {
       .input("X", "T")
       .input("Y", "T")
       .output("Z", "T")
-      .required<std::string>("direction");
+      .required<std::string>("direction")
+      .example(R"([2, 19] in 0..99, [2, 19] in 0..7 <direction = "LEFT">)");
 }
 
 /// Where's loop for all elements of the size of T.

@@ -143,7 +143,9 @@ TENON_OPS(pack) {
       .gradient(matmul_gradient)
       .kernel(DType::float32, prepare_matmul<float>)
       .kernel(DType::float64, prepare_matmul<double>)
-      .kernel(DType::int64 | DType::uint64, prepare_integer_matmul);
+      .kernel(DType::int64 | DType::uint64, prepare_integer_matmul)
+      .example("[2, 19, 37], [37, 41]")
+      .example("(float[5, 9] a, float[7, 9] b) => (float[5, 7] y) { t = Transpose(b)  y = MatMul(a, t) }");
 
   pack.op("ai.tenon", "TransposedMatMul", 1)
       .doc("MatMul of matrices that may be stored transposed, for devices whose products read either form.")

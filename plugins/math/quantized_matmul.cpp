@@ -151,7 +151,8 @@ TENON_OPS(pack) {
       .output("Y", DType::int32)
       .simplify(widen_for_zero_points)
       .shape(integer_shape)
-      .kernel(byte_types, prepare_integer);
+      .kernel(byte_types, prepare_integer)
+      .example("[5, 37] in 0..99, int8[37, 19] in -99..99, [] in 0..9");
 
   const TypeSet quantized =
       byte_types | DType::float8e4m3fn | DType::float8e4m3fnuz | DType::float8e5m2 | DType::float8e5m2fnuz;
@@ -180,7 +181,10 @@ TENON_OPS(pack) {
       .output("Y", DType::int32 | DType::float32)
       .required<Ints>("packed_shape")
       .shape(packed_shape)
-      .kernel(byte_types, prepare_packed);
+      .kernel(byte_types, prepare_packed)
+      .example(
+          "(uint8[5, 9] x, int8[9, 19] w, float s) => (float[5, 19] y) { p = MatMulInteger(x, w)  "
+          "f = Cast <to = 1> (p)  y = Mul(f, s) }");
 
   pack.op("ai.tenon", "PackQuantized", 1)
       .doc("Lays out the right side of an 8-bit product as this processor reads it fastest.")

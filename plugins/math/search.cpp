@@ -183,9 +183,12 @@ TENON_OPS(pack) {
   define_arg(pack, "ArgMax", "The position of the greatest element along an axis, or of a NaN.", true);
   define_arg(pack, "ArgMin", "The position of the least element along an axis, or of a NaN.", false);
 
-  define_top(pack, 1).required<int64_t>("k").expansion([](Rule& r) {
-    return emit(2, "TopK", {r.input(0), ints({r.attribute<int64_t>("k")})}, r.attributes({"k"}));
-  });
+  define_top(pack, 1)
+      .required<int64_t>("k")
+      .expansion([](Rule& r) {
+        return emit(2, "TopK", {r.input(0), ints({r.attribute<int64_t>("k")})}, r.attributes({"k"}));
+      })
+      .example("[3, 7] <k = 2>");
   define_top(pack, 10)
       .traits(trait::widens_ints)
       .input("K", DType::int64)
@@ -197,7 +200,8 @@ TENON_OPS(pack) {
         const Value indices = g.output(1) ? g.output(1) : emit(2, "TopK", g.inputs(), g.attributes())[1];
         g.set(0, emit("ScatterElements", {zeros_like(g.input(0)), indices, g.output_grad(0)}, axis));
       })
-      .kernel(searchable_types, prepare_top);
+      .kernel(searchable_types, prepare_top)
+      .example("[3, 7], [1]{2}");
 }
 
 }  // namespace tenon

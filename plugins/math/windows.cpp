@@ -93,7 +93,8 @@ TENON_OPS(pack) {
       .attribute("output_datatype", DType::float32)
       .shape(mel_shape)
       .gradient(zero_gradient)
-      .kernel(DType::int32 | DType::int64, mel_weights);
+      .kernel(DType::int32 | DType::int64, mel_weights)
+      .example("[]{4}, []{16}, []{8000}, []{0}, []{4000}");
 }
 
 }  // namespace tenon

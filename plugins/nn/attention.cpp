@@ -197,7 +197,8 @@ TENON_OPS(pack) {
       .optional<float>("scale")
       .attribute("softcap", 0.0F)
       .optional<int64_t>("softmax_precision")
-      .expansion(attention);
+      .expansion(attention)
+      .example("[2, 4, 19, 8], [2, 2, 21, 8], [2, 2, 21, 5], [19, 21]");
 
   pack.op("RotaryEmbedding", 23)
       .doc("Turns pairs of each head's channels by angles that depend on the position.")
@@ -210,7 +211,8 @@ TENON_OPS(pack) {
       .attribute("interleaved", 0)
       .optional<int64_t>("num_heads")
       .attribute("rotary_embedding_dim", 0)
-      .expansion(rotary_embedding);
+      .expansion(rotary_embedding)
+      .example("[2, 3, 4, 6], [2, 4, 3], [2, 4, 3]");
 }
 
 }  // namespace tenon

@@ -271,7 +271,11 @@ Op kernel_schema(const Pack& pack, const char* name) {
 }  // namespace
 
 TENON_OPS(pack) {
-  schema(pack, 14).attribute("training_mode", 0, param::training_only).expansion(batch_normalization);
+  schema(pack, 14)
+      .attribute("training_mode", 0, param::training_only)
+      .expansion(batch_normalization)
+      .example("[2, 3, 4, 5], [3], [3], [3], [3] in 0.5..1")
+      .example("[2, 3, 4, 5], [3], [3], [3], [3] in 0.5..1 -> 3 <training_mode = 1>");
 
   schema(pack, 6)
       .output("saved_mean", "T2", statistic)
@@ -290,7 +294,10 @@ TENON_OPS(pack) {
       .kernel<float>([](Prepare& p) -> Run {
         p.may_overwrite(0, 0);
         return [batch = Batch(p)](Call& call) { normalize_batch(batch, call); };
-      });
+      })
+      .example(
+          "(float[6, 3] x, float[3] s, float[3] b) => (float[6, 3] y) { "
+          "n, m, v = ai.tenon.NormalizeBatch(x, s, b)  y = Relu(n) }");
 
   kernel_schema(pack, "NormalizeBatchGrad")
       .doc("The gradients of NormalizeBatch.")

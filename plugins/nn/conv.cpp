@@ -173,13 +173,16 @@ TENON_OPS(pack) {
 
   float_conv_schema(pack, "Conv")
       .doc("Correlates X [N, C, ...] with the filters W [M, C / group, ...], and adds B.")
-      .expansion([](Rule& r) { return convolve(r, r.input(0), r.input(1), r.input(2)); });
+      .expansion([](Rule& r) { return convolve(r, r.input(0), r.input(1), r.input(2)); })
+      .example("[2, 4, 7, 6], [6, 2, 3, 2], [6] <group = 2, strides = [2, 1], pads = [1, 0, 1, 1]>")
+      .example("[1, 32, 9, 10], [32, 32, 3, 3] <pads = [1, 1, 1, 1]>");
 
   float_conv_schema(pack, "ConvTranspose")
       .doc("The adjoint of Conv, with the filters W [C, M / group, ...].")
       .optional<Ints>("output_padding")
       .optional<Ints>("output_shape")
-      .expansion(conv_transpose);
+      .expansion(conv_transpose)
+      .example("[2, 4, 3, 4], [4, 3, 3, 2], [3] <strides = [2, 1]>");
 
   conv_schema(pack, "ConvInteger", 10)
       .doc("Conv of 8-bit integers less their zero points, summed in 32 bits.")
@@ -207,7 +210,9 @@ TENON_OPS(pack) {
       .type("T1", bytes)
       .type("T2", bytes)
       .type("T3", bytes)
-      .expansion(qlinear_conv);
+      .expansion(qlinear_conv)
+      .example(
+          "[1, 2, 4, 4] in 0..99, []{0.1}, []{3}, int8[3, 2, 2, 2] in -9..9, []{0.1}, int8[]{0}, []{0.3}, uint8[]{99}");
 
   pack.op("DeformConv", 19)
       .doc("Conv whose taps are moved by offset, read by linear interpolation and weighted by mask.")
@@ -224,7 +229,8 @@ TENON_OPS(pack) {
       .optional<Ints>("pads")
       .attribute("group", 1)
       .attribute("offset_group", 1)
-      .expansion(deform_conv);
+      .expansion(deform_conv)
+      .example("[1, 2, 4, 4], [3, 2, 2, 2], [1, 8, 3, 3]");
 }
 
 }  // namespace tenon

@@ -151,7 +151,8 @@ Op region_kernel_schema(const Pack& pack, const char* name) {
 Op roi_align_schema(const Pack& pack, int since) {
   return region_schema(pack.op("RoiAlign", since))
       .doc("Pools bilinear samples of each region into a fixed number of bins.")
-      .choice("mode", {"avg", "max"});
+      .choice("mode", {"avg", "max"})
+      .example("[2, 2, 6, 6], [2, 4]{0, 1, 4, 5, 1, 1, 3, 2}, [2]{1, 0} <output_height = 2, output_width = 2>");
 }
 
 Values max_roi_pool(Rule& r) {
@@ -260,7 +261,8 @@ TENON_OPS(pack) {
       .type("T", floats)
       .required<Ints>("pooled_shape")
       .attribute("spatial_scale", 1.0F)
-      .expansion(max_roi_pool);
+      .expansion(max_roi_pool)
+      .example("[1, 2, 6, 6], [1, 5]{0, 0, 1, 4, 5} <pooled_shape = [2, 2]>");
 
   pack.op("NonMaxSuppression", 10)
       .doc("Picks boxes by falling score, skipping those that overlap a picked one too much.")
@@ -276,7 +278,8 @@ TENON_OPS(pack) {
         c.expect(0, "boxes", {scores[0], scores[2], 4});
         c.set(0, {Dim(), 3});
       })
-      .kernel<float>(non_max_suppression);
+      .kernel<float>(non_max_suppression)
+      .example("[1, 9, 4], [1, 2, 9], [1]{3}, [1]{0.3}");
 }
 
 }  // namespace tenon

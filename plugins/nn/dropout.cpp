@@ -88,7 +88,8 @@ TENON_OPS(pack) {
         c.set(1, c.input(0).dims());
       })
       .gradient(dropout_gradient)
-      .kernel<float, double>([](Call& call, auto type) { dropout(call, type); });
+      .kernel<float, double>([](Call& call, auto type) { dropout(call, type); })
+      .example("[3, 37], []{0.5}, []{1} -> 2");
 
   schema(pack, 10, DType::boolean).attribute("ratio", default_ratio).expansion(legacy_dropout);
   schema(pack, 7, "T").attribute("ratio", default_ratio).expansion(legacy_dropout_with_float_mask);

@@ -168,7 +168,8 @@ TENON_OPS(pack) {
       .optional<Ints>("strides")
       .optional<Ints>("dilations")
       .optional<Ints>("pads")
-      .expansion(col2im);
+      .expansion(col2im)
+      .example("[2, 8, 6], [2]{3, 4}, [2]{2, 2}");
 }
 
 }  // namespace tenon

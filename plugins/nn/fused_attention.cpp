@@ -342,7 +342,10 @@ TENON_OPS(pack) {
       })
       .expansion(expand_attention)
       .kernel<float>(
-          [](Prepare& p) -> Run { return [attention = Attention(p, false)](Call& call) { attention.forward(call); }; });
+          [](Prepare& p) -> Run { return [attention = Attention(p, false)](Call& call) { attention.forward(call); }; })
+      .example(
+          "(float[2, 19, 3, 8] x, float[2, 3, 8, 21] k, float[2, 3, 21, 5] v) => (float[2, 3, 19, 5] y) { "
+          "q = Transpose <perm = [0, 2, 1, 3]> (x)  s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }");
 
   attention_schema(pack, "FusedAttentionGrad")
       .doc("The gradients of FusedAttention, for its operands after broadcasting.")

@@ -224,7 +224,8 @@ Op grid_sample_schema(const Pack& pack, int since) {
       .input("grid", "T2")
       .output("Y", "T1")
       .type("T1", numbers | DType::boolean)
-      .type("T2", floats);
+      .type("T2", floats)
+      .example("[2, 3, 4, 5], [2, 3, 2, 2]");
 }
 
 /// The coordinates in [-1, 1] of the pixels along an axis. A single pixel is at 0.
@@ -296,7 +297,8 @@ TENON_OPS(pack) {
       .output("grid", "T1")
       .type("T1", floats)
       .attribute("align_corners", 0)
-      .expansion(affine_grid);
+      .expansion(affine_grid)
+      .example("[2, 2, 3], [4]{2, 1, 3, 4}");
 }
 
 }  // namespace tenon

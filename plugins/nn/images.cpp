@@ -166,6 +166,10 @@ Value to_channels_first(Value x, int rank) { return transpose(x, channels_first_
 
 Value per_channel(Value vector, Value x) {
   if (!x.has_rank()) return reshape(vector, concat({shape_of(vector), full_like(shape_of(x, 2), 1)}));
+  // Where the sizes are not known to match, the run must refuse a size of 1 rather than broadcast it.
+  if (vector.has_rank() && vector.dims() != Dims{x.rank() > 1 ? x.dim(1) : 1}) {
+    vector = reshape(vector, x.rank() > 1 ? shape_of(x, 1, 2) : ints({1}));
+  }
   Ints axes(std::max(x.rank() - 2, 0));
   std::iota(axes.begin(), axes.end(), 1);
   return axes.empty() ? vector : unsqueeze(vector, axes);

@@ -266,7 +266,10 @@ TENON_OPS(pack) {
       .output("Mean", floats, param::optional)
       .output("InvStdDev", floats, param::optional)
       .attribute("stash_type", DType::float32)
-      .expansion(layer_normalization);
+      .expansion(layer_normalization)
+      .example(
+          "(float[3, 19] x, float[19] s, float[19] b) => (float[3, 19] y) { n = LayerNormalization(x, s)  "
+          "y = Add(n, b) }");
 
   row_schema(pack.op("RMSNormalization", 23))
       .doc("Divides the axes from `axis` on by their root mean square, then scales.")
@@ -284,10 +287,14 @@ TENON_OPS(pack) {
       .output("output", "T")
       .type("T", floats)
       .attribute("epsilon", default_epsilon)
-      .expansion([](Rule& r) { return normalize_groups(r, r.input(0)); });
+      .expansion([](Rule& r) { return normalize_groups(r, r.input(0)); })
+      .example("[2, 3, 19], [3], [3]");
 
-  group_schema(pack, 21).attribute("stash_type", DType::float32).expansion(group_normalization);
-  group_schema(pack, 18).expansion(legacy_group_normalization);
+  group_schema(pack, 21)
+      .attribute("stash_type", DType::float32)
+      .expansion(group_normalization)
+      .example("[2, 4, 5], [4], [4] <num_groups = 2>");
+  group_schema(pack, 18).expansion(legacy_group_normalization).example("[2, 4, 5], [2], [2] <num_groups = 2>");
 
   pack.op("LpNormalization", 1)
       .doc("Divides by the 1-norm or the 2-norm along an axis, unless that is 0.")
@@ -315,7 +322,8 @@ TENON_OPS(pack) {
       .attribute("alpha", 1e-4F)
       .attribute("beta", 0.75F)
       .attribute("bias", 1.0F)
-      .expansion(local_response_normalization);
+      .expansion(local_response_normalization)
+      .example("[2, 5, 3] <size = 3>");
 }
 
 }  // namespace tenon

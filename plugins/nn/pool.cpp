@@ -221,21 +221,24 @@ TENON_OPS(pack) {
       .output("Indices", DType::int64, param::optional)
       .type("T", floats | DType::int8 | DType::uint8)
       .attribute("storage_order", 0)
-      .expansion(max_pool);
+      .expansion(max_pool)
+      .example("[2, 3, 6, 7] -> 2 <kernel_shape = [3, 2], strides = [2, 1]>");
 
   pool_schema(pack.op("AveragePool", 1))
       .doc("The mean of each window.")
       .output("Y", "T")
       .type("T", floats)
       .attribute("count_include_pad", 0)
-      .expansion([](Rule& r) { return average_pool(r, r.input(0), r.attributes()); });
+      .expansion([](Rule& r) { return average_pool(r, r.input(0), r.attributes()); })
+      .example("[2, 3, 6, 7] <kernel_shape = [3, 2], pads = [1, 0, 1, 1]>");
 
   pool_schema(pack.op("LpPool", 2))
       .doc("The p-norm of each window.")
       .output("Y", "T")
       .type("T", floats)
       .attribute("p", 2)
-      .expansion(lp_pool);
+      .expansion(lp_pool)
+      .example("[2, 3, 6, 7] <kernel_shape = [3, 2]>");
 
   global_schema(pack, "GlobalAveragePool", 1).doc("The mean of each channel of each image.").expansion([](Rule& r) {
     return reduce_images("ReduceMean", r.input(0));
@@ -259,7 +262,8 @@ TENON_OPS(pack) {
       .required<Ints>("kernel_shape")
       .optional<Ints>("strides")
       .optional<Ints>("pads")
-      .expansion(max_unpool);
+      .expansion(max_unpool)
+      .example("[1, 1, 2, 2], [1, 1, 2, 2]{0, 3, 9, 14} <kernel_shape = [2, 2], strides = [2, 2]>");
 }
 
 }  // namespace tenon

@@ -402,7 +402,8 @@ TENON_OPS(pack) {
         c.set(0, resized_dims(c));
       })
       .gradient(resize_gradient)
-      .kernel(integers | DType::boolean | DType::float32 | DType::float64, prepare_resize);
+      .kernel(integers | DType::boolean | DType::float32 | DType::float64, prepare_resize)
+      .example(R"([2, 3, 4, 5], _, [4]{1, 1, 1.5, 2} <mode = "linear">)");
 
   with_resize_settings(pack.op("ai.tenon", "ResizeGrad", 1).input("X", "T", param::shape_only))
       .doc("The gradient of Resize.")
@@ -418,17 +419,21 @@ TENON_OPS(pack) {
   for (const Op op : {legacy_schema(pack, "Resize", 10), legacy_schema(pack, "Upsample", 9)}) {
     op.input("scales", floats, param::setting).expansion([](Rule& r) { return legacy_resize(r, r.input(1)); });
   }
-  legacy_schema(pack, "Upsample", 7).required<Floats>("scales").expansion([](Rule& r) {
-    const auto scales = r.attribute<Floats>("scales");
-    return legacy_resize(r, constant(DType::float32, {std::ssize(scales)}, scales));
-  });
+  legacy_schema(pack, "Upsample", 7)
+      .required<Floats>("scales")
+      .expansion([](Rule& r) {
+        const auto scales = r.attribute<Floats>("scales");
+        return legacy_resize(r, constant(DType::float32, {std::ssize(scales)}, scales));
+      })
+      .example("[2, 3] <scales = [1.0, 2.0]>");
   legacy_schema(pack, "Upsample", 1)
       .required<float>("height_scale")
       .required<float>("width_scale")
       .expansion([](Rule& r) {
         const Floats scales{1, 1, r.attribute<double>("height_scale"), r.attribute<double>("width_scale")};
         return legacy_resize(r, constant(DType::float32, {4}, scales));
-      });
+      })
+      .example("[1, 2, 3, 4] <height_scale = 2.0, width_scale = 2.0>");
 }
 
 }  // namespace tenon

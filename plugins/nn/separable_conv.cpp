@@ -203,7 +203,11 @@ TENON_OPS(pack) {
       .required<Floats>(activation_names[depthwise])
       .optional<Floats>(activation_names[projection])
       .shape(infer_separable)
-      .kernel<float>([](Prepare& p) -> Run { return Separable(p); });
+      .kernel<float>([](Prepare& p) -> Run { return Separable(p); })
+      .example(
+          "(float[1, 8, 9, 10] x, float[19, 8, 1, 1] a, float[19, 1, 3, 3] b, float[5, 19, 1, 1] c) "
+          "=> (float[1, 5, 7, 8] y) { e = Conv(x, a)  d = Conv <group = 19> (e, b)  r = Relu(d)  "
+          "y = Conv(r, c) }");
 
   pack.rewrite("separable convolution", "ai.tenon.PackedConv", Stage::layout, fuse_separable);
 }

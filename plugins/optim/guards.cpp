@@ -75,7 +75,8 @@ TENON_OPS(pack) {
       .input("gradients", floats, param::variadic)
       .output("clipped_scale", DType::float64)
       .required<double>("limit")
-      .expansion(expand_clip_scale);
+      .expansion(expand_clip_scale)
+      .example("[] in 0.5..1, [3, 4], [5] <limit = 0.5>");
 }
 
 }  // namespace tenon

@@ -20,7 +20,7 @@ void infer_update(Infer& c) {
   for (int slot = 0; slot < max_slots; ++slot) {
     require(!c.input(first_slot_input + slot) || c.output(1 + slot), "state ", slot, " has no output");
     c.expect(first_slot_input + slot, "the state", dims);
-    c.set(1 + slot, dims);
+    c.set(1 + slot, c.input(first_slot_input + slot) ? dims : Dims{0});
   }
 }
 

@@ -63,7 +63,8 @@ TENON_OPS(pack) {
       .output("Output", "T")
       .output("CellState", "T", param::optional)
       .attribute("output_full_sequence", 1)
-      .expansion(fused_lstm);
+      .expansion(fused_lstm)
+      .example("[5, 3, 4], [4, 10, 6], [4, 6] -> 2");
 }
 
 }  // namespace tenon

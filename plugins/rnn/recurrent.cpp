@@ -173,7 +173,8 @@ Op internal_op(const Pack& pack, const char* op_type) {
       .optional<Ints>("y_perm");
 }
 
-void define_onnx_op(const Pack& pack, const char* op_type, const char* doc) {
+/// Gives its newest version.
+Op define_onnx_op(const Pack& pack, const char* op_type, const char* doc) {
   const CellKind kind = cell_kind(op_type);
   const auto schema = [&](int since) {
     const bool lstm = kind == CellKind::lstm;
@@ -187,7 +188,7 @@ void define_onnx_op(const Pack& pack, const char* op_type, const char* doc) {
   schema(1).attribute("output_sequence", 0).expansion([op_type](Rule& node) {
     return emit(node.output_count(), op_type, node.inputs(), node.attributes({"output_sequence"}));
   });
-  schema(7)
+  return schema(7)
       .shape([kind](Infer& c) { forward_shape(c, kind); })
       .gradient(recurrent_gradient)
       .kernel(kernel_types, [kind](Prepare& p) { return forward_kernel(p, kind); });
@@ -198,17 +199,26 @@ void define_onnx_op(const Pack& pack, const char* op_type, const char* doc) {
 TENON_OPS(pack) {
   pack.option({"recompute", "none"}, {"none", "cell_and_tanh", "full"});
 
-  define_onnx_op(pack, "LSTM", "A layer of long short-term memory over a batch of sequences.");
-  define_onnx_op(pack, "GRU", "A layer of gated recurrent units over a batch of sequences.");
-  define_onnx_op(pack, "RNN", "A plain recurrent layer over a batch of sequences: h = f(x W + h R + bias).");
+  define_onnx_op(pack, "LSTM", "A layer of long short-term memory over a batch of sequences.")
+      .example(
+          "[5, 3, 4], [2, 76, 4], [2, 76, 19], [2, 152], int32[3] in 0..5, [2, 3, 19], [2, 3, 19], [2, 57] -> 3 "
+          "<direction = \"bidirectional\">");
+  define_onnx_op(pack, "GRU", "A layer of gated recurrent units over a batch of sequences.")
+      .example("[5, 3, 4], [1, 57, 4], [1, 57, 19], [1, 114] -> 2");
+  define_onnx_op(pack, "RNN", "A plain recurrent layer over a batch of sequences: h = f(x W + h R + bias).")
+      .example("[5, 3, 4], [1, 19, 4], [1, 19, 19] -> 2");
 
   with_outputs(with_inputs(internal_op(pack, "Recurrent"), true, param::optional), true)
       .doc("An LSTM, GRU or RNN that can take packed weights, and record a tape for RecurrentGrad.")
       .input("packed", "T", param::optional)
-      .output("tape", "T", param::optional)
+      .output("tape", "T", param::optional | param::opaque)
       .shape([](Infer& c) { forward_shape(c, named_kind(c)); })
       .gradient(recurrent_gradient)
-      .kernel(kernel_types, [](Prepare& p) { return forward_kernel(p, named_kind(p)); });
+      .kernel(kernel_types, [](Prepare& p) { return forward_kernel(p, named_kind(p)); })
+      .example(
+          "(float[3, 5, 4] x, float[1, 24, 4] w, float[1, 24, 6] r) "
+          "=> (float[3, 5, 6] y) <int64[1] axes = {1}> { t = Transpose <perm = [1, 0, 2]> (x)  "
+          "h = LSTM(t, w, r)  s = Squeeze(h, axes)  y = Transpose <perm = [1, 0, 2]> (s) }");
 
   const Op backward = with_inputs(internal_op(pack, "RecurrentGrad"), true)
                           .doc("The gradients of Recurrent's inputs; that of X has a part for each direction.")

@@ -169,7 +169,12 @@ TENON_OPS(pack) {
       .input("weights", DType::float32, param::optional)
       .output("y", DType::float32)
       .shape(infer_edge_sum)
-      .kernel<float>(run_edge_sum);
+      .kernel<float>(run_edge_sum)
+      .example(
+          "(float[6, 19] x, int64[9] from, int64[9, 1] to, float[9, 1] w) "
+          "=> (float[6, 19] y) <int64[2] edges = {9, 19}, int64[2] nodes = {6, 19}> { g = Gather(x, from)  "
+          "m = Mul(g, w)  i = Expand(to, edges)  z = ConstantOfShape(nodes)  "
+          "y = ScatterElements <reduction = \"add\"> (z, i, m) }");
 
   pack.op("ai.tenon", "EdgeDot", 1)
       .doc("y[e] = the dot product of a[a_rows[e]] and b[b_rows[e]]")

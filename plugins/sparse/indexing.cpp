@@ -242,33 +242,41 @@ TENON_OPS(pack) {
   gathers_elements(pack.op("ai.tenon", "GatherBroadcast", 1))
       .doc("GatherElements with indices that broadcast to the output's shape.")
       .input("shape", DType::int64)
-      .expansion(expand_gather_broadcast);
+      .expansion(expand_gather_broadcast)
+      .example("[3, 19], [5, 1] in 0..2, [2]{5, 19}");
 
   gathers(pack.op("Scatter", 9), index_types)
       .doc("The earlier name of ScatterElements.")
       .input("updates", "T")
       .attribute("axis", 0)
-      .expansion([](Rule& r) -> Values { return emit("ScatterElements", r.inputs(), r.attributes()); });
+      .expansion([](Rule& r) -> Values { return emit("ScatterElements", r.inputs(), r.attributes()); })
+      .example("[3, 2], [2, 2]{0, 1, 2, 0}, [2, 2]");
   scatters_elements(pack.op("ScatterElements", 11))
       .doc("Combines each update into the element that its index names along an axis.")
-      .shape(infer_scatter_elements);
+      .shape(infer_scatter_elements)
+      .example("[3, 2], [2, 2]{0, 1, 2, 0}, [2, 2]")
+      .example(R"([3, 19], [5, 19] in 0..2, [5, 19] <reduction = "add">)");
   scatters_elements(pack.op("ai.tenon", "ScatterBroadcast", 1))
       .doc("ScatterElements with indices that broadcast to the updates' shape.")
       .shape(infer_scatter_broadcast)
-      .expansion(expand_scatter_broadcast);
+      .expansion(expand_scatter_broadcast)
+      .example(R"([3, 19], [5, 1] in 0..2, [5, 19] <reduction = "add">)");
 
   gathers(pack.op("GatherND", 11), DType::int64)
       .doc("Takes the slice that each tuple of indices names.")
       .attribute("batch_dims", 0)
       .shape([](Infer& c) { c.set(0, sliced_by_tuples(c)); })
       .gradient(gather_nd_gradient)
-      .kernel(any_type, prepare_gather_nd);
+      .kernel(any_type, prepare_gather_nd)
+      .example("[3, 4, 5], [6, 2] in 0..2")
+      .example("[3, 4], [6, 1] in 0..2");
 
   scatters(pack.op("ScatterND", 11), DType::int64)
       .doc("Combines each update into the slice that its tuple of indices names.")
       .shape(infer_scatter_nd)
       .gradient(scatter_nd_gradient)
-      .kernel(any_type, [](Prepare& p) { return prepare_scatter(p, TuplePairs(p)); });
+      .kernel(any_type, [](Prepare& p) { return prepare_scatter(p, TuplePairs(p)); })
+      .example("[3, 4, 5], [2, 2]{0, 1, 2, 3}, [2, 5]");
 
   for (const Stage stage : {Stage::recognize, Stage::simplify}) {
     pack.rewrite("gather without expanding the indices", "GatherElements", stage, gather_without_expanding);

@@ -62,7 +62,8 @@ TENON_OPS(pack) {
       .attribute("right", 0)
       .shape(infer_bucketize)
       .expansion(unchecked(expand_bucketize, DType::float32 | DType::float64 | DType::int64))
-      .kernel<float, double, int64_t>([](Call& call, auto zero) { run_bucketize<decltype(zero)>(call); });
+      .kernel<float, double, int64_t>([](Call& call, auto zero) { run_bucketize<decltype(zero)>(call); })
+      .example("[3, 7], [3]{-0.5, 0, 0.5}");
 
   pack.op("ai.graphcore", "Sort", 1)
       .doc("Sorts along an axis, and gives each value's original position.")

@@ -179,10 +179,12 @@ TENON_OPS(pack) {
       .shape(infer_scatter_reduce)
       .gradient(scatter_reduce_gradient)
       .expansion(unchecked(expand_scatter_reduce))
-      .kernel(numbers, prepare_scatter_reduce);
+      .kernel(numbers, prepare_scatter_reduce)
+      .example(R"([7, 19], [7, 1] in 0..3 <axis_size = 4, axis = 0, reduction = "max">)");
   scatter_reduce_schema(pack.op("ai.graphcore", "GroupedScatterReduce", 1))
       .doc("Another name for ScatterReduce.")
-      .expansion([](Rule& r) -> Values { return emit("ai.graphcore.ScatterReduce", r.inputs(), r.attributes()); });
+      .expansion([](Rule& r) -> Values { return emit("ai.graphcore.ScatterReduce", r.inputs(), r.attributes()); })
+      .example("[2, 7, 3], [2, 7, 3] in 0..3 <axis_size = 4, axis = 1, group_size = 2>");
 
   pack.op("ai.graphcore", "GroupedGather", 1)
       .doc("A Gather for each group along axis 0.")

@@ -198,7 +198,8 @@ TENON_OPS(pack) {
       .output("weight_index", DType::int32)
       .type("T", floats)
       .attribute("degree", 1)
-      .expansion(expand_spline_basis);
+      .expansion(expand_spline_basis)
+      .example("[5, 2] in 0..1, [2]{3, 4}, [2]{1, 0} <degree = 2>");
 
   weighting_inputs(pack.op("ai.graphcore", "SplineWeighting", 1), 0)
       .doc("y[e] = sum over s of basis[e, s] * x[e] weight[weight_index[e, s]]")
@@ -207,7 +208,8 @@ TENON_OPS(pack) {
       .gradient(spline_weighting_gradient)
       .expansion(expand_spline_weighting)
       .kernel<float>(prepare_spline_weighting<float>)
-      .kernel<double>(prepare_spline_weighting<double>);
+      .kernel<double>(prepare_spline_weighting<double>)
+      .example("[5, 3], [4, 3, 19], [5, 2], [5, 2] in 0..3");
 
   weighting_inputs(pack.op("ai.tenon", "SplineWeightGrad", 1), param::shape_only)
       .doc("The gradient of SplineWeighting's weight.")

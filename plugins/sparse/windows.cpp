@@ -241,7 +241,8 @@ TENON_OPS(pack) {
       .shape(infer_dynamic_slice)
       .gradient([](Gradient& g) { g.set(0, dynamic_update(g, zeros_like(g.input(0)), g.output_grad(0))); })
       .expansion(unchecked(expand_dynamic_slice))
-      .kernel(any_type, prepare_dynamic_slice);
+      .kernel(any_type, prepare_dynamic_slice)
+      .example("[5, 4], [1] in 0..2 <axes = [1], sizes = [2]>");
 
   window_op(pack, "DynamicUpdate", any_type)
       .doc("x, with the window at the offset replaced.")
@@ -249,20 +250,23 @@ TENON_OPS(pack) {
       .shape(infer_dynamic_update)
       .gradient(dynamic_update_gradient)
       .expansion(unchecked(expand_dynamic_update))
-      .kernel(any_type, prepare_dynamic_update);
+      .kernel(any_type, prepare_dynamic_update)
+      .example("[5, 4], [1] in 0..3, [2, 4] <axes = [0], sizes = [2]>");
 
   window_op(pack, "DynamicAdd", numbers)
       .doc("x, with a slice added to the window at the offset.")
       .input("slice", "T")
       .expansion([](Rule& r) -> Values {
         return dynamic_update(r, r.input(0), dynamic_slice(r, r.input(0), r.input(2)) + r.input(2));
-      });
+      })
+      .example("[5, 4], [1] in 0..3, [2, 4] <axes = [0], sizes = [2]>");
 
   window_op(pack, "DynamicZero", numbers | DType::boolean)
       .doc("x, with the window at the offset zeroed.")
       .expansion([](Rule& r) -> Values {
         return dynamic_update(r, r.input(0), zeros_like(dynamic_slice(r, r.input(0), Value())));
-      });
+      })
+      .example("[5, 4], [1] in 0..3 <axes = [0], sizes = [2]>");
 
   pack.op("ai.graphcore", "SequenceSlice", 1)
       .doc("Copies runs of N rows from the source into the destination.")
@@ -297,7 +301,11 @@ TENON_OPS(pack) {
       .required<int64_t>("resultSize")
       .required<int64_t>("callbackBatchSize")
       .required<Body>("callback")
-      .expansion(expand_packed_data_block);
+      .expansion(expand_packed_data_block)
+      .example(
+          "[5, 3], uint32[2]{0, 2}, uint32[2]{2, 3}, uint32[2]{0, 2}, uint32[2]{2, 3} "
+          "<maxSequenceLengths = [3], resultSize = 5, callbackBatchSize = 1, "
+          "callback = b (float[1, 3, 3] x) => (float[1, 3, 3] y) { y = Sin(x) }>");
 
   pack.op("ai.tenon", "CheckRange", 1)
       .doc("The values as int64; one outside [0, limit) is an error.")

@@ -59,7 +59,10 @@ TENON_OPS(pack) {
       .simplify(drop_same_type)
       .shape(infer_cast)
       .gradient(cast_gradient)
-      .kernel(any_type, prepare_cast);
+      .kernel(any_type, prepare_cast)
+      .example("[2, 19] <to = 11>")
+      .example("[2, 19] in 0..9 <to = 6>")
+      .example("(float[3] x) => (float[3] y) { wide = Cast <to = 11> (x)  y = Cast <to = 1> (wide) }");
 
   with_rounding(pack.op("CastLike", 15))
       .doc("Converts to the element type of another tensor.")
@@ -78,7 +81,8 @@ TENON_OPS(pack) {
       .required<DType>("to")
       .simplify(drop_same_type)
       .shape(infer_bit_cast)
-      .kernel(any_type, prepare_bit_cast);
+      .kernel(any_type, prepare_bit_cast)
+      .example("float32[2, 3] <to = 6>");
 }
 
 }  // namespace tenon

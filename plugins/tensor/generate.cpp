@@ -112,7 +112,8 @@ TENON_OPS(pack) {
       .optional<Ints>("value_ints")
       .optional<std::string>("value_string")
       .optional<Strings>("value_strings")
-      .expansion(expand_constant);
+      .expansion(expand_constant)
+      .example("<value_floats = [1.0, 2.0]>");
 
   pack.op("ConstantOfShape", 9)
       .doc("A tensor of the given shape that is filled with one value, by default the float 0.")
@@ -138,7 +139,8 @@ TENON_OPS(pack) {
       .type("T", floats | DType::int16 | index_types)
       .shape(infer_range)
       .gradient(range_gradient)
-      .kernel<float, double, int16_t, int32_t, int64_t>([](Call& call, auto zero) { run_range<decltype(zero)>(call); });
+      .kernel<float, double, int16_t, int32_t, int64_t>([](Call& call, auto zero) { run_range<decltype(zero)>(call); })
+      .example("[] in 0.1..0.2, []{5}, [] in 1.05..1.1");
 
   pack.op("EyeLike", 9)
       .doc("A matrix of the input's shape, with ones on diagonal k and zeros elsewhere.")
@@ -165,7 +167,8 @@ TENON_OPS(pack) {
       .output("output", "T")
       .type("T", numbers | DType::boolean)
       .attribute("axis", -1)
-      .expansion(expand_one_hot);
+      .expansion(expand_one_hot)
+      .example("int64[2, 3] in 0..3, int64[]{4}, [2]");
 }
 
 }  // namespace tenon

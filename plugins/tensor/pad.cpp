@@ -158,7 +158,8 @@ TENON_OPS(pack) {
       .required<Ints>("pads")
       .attribute("value", 0.0F)
       .choice("mode", {"constant", "reflect", "edge"})
-      .expansion(pads_as_input);
+      .expansion(pads_as_input)
+      .example("[2, 3] <pads = [1, 0, 0, 2]>");
   pack.op("Pad", 11)
       .doc(pad_doc)
       .input("data", "T")
@@ -170,7 +171,9 @@ TENON_OPS(pack) {
       .choice("mode", {"constant", "reflect", "edge", "wrap"})
       .shape(infer_pad)
       .gradient(pad_gradient)
-      .kernel(any_type, prepare_pad);
+      .kernel(any_type, prepare_pad)
+      .example("[2, 3], [4]{1, 0, 0, 2}, []")
+      .example(R"([3, 4], [4]{1, 0, -1, 2} <mode = "reflect">)");
 
   pack.op("CenterCropPad", 18)
       .doc("Crops or pads with zeros to the given sizes, keeping the centre.")

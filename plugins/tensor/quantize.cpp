@@ -284,7 +284,8 @@ TENON_OPS(pack) {
       .attribute("precision", 0)
       .shape(infer_quantize)
       .gradient(zero_gradient)
-      .kernel(real_types | DType::int32, prepare_quantize);
+      .kernel(real_types | DType::int32, prepare_quantize)
+      .example("[2, 19], float32[]{0.01}");
 
   with_granularity(pack.op("DequantizeLinear", 10))
       .doc("y = (x - x_zero_point) * x_scale, with parameters per tensor, axis or block.")
@@ -295,7 +296,8 @@ TENON_OPS(pack) {
       .type("T1", quantized_types | DType::int32)
       .shape(infer_dequantize)
       .gradient(dequantize_gradient)
-      .kernel(quantized_types | DType::int32, prepare_dequantize);
+      .kernel(quantized_types | DType::int32, prepare_dequantize)
+      .example("int8[2, 19] in -99..99, float32[] in 0.1..1");
 
   pack.op("DynamicQuantizeLinear", 11)
       .doc("Quantizes to uint8 with the scale and zero point that cover x's range and 0.")

@@ -135,8 +135,10 @@ void uniform(const Op& op) { op.attribute("low", 0.0F).attribute("high", 1.0F).k
 }  // namespace
 
 TENON_OPS(pack) {
-  normal(of_given_shape(pack.op("RandomNormal", 1)).doc("Normal random numbers in the given shape."));
-  uniform(of_given_shape(pack.op("RandomUniform", 1)).doc("Uniform random numbers in the given shape."));
+  normal(of_given_shape(pack.op("RandomNormal", 1)).doc("Normal random numbers in the given shape."))
+      .example("<shape = [3, 7]>");
+  uniform(of_given_shape(pack.op("RandomUniform", 1)).doc("Uniform random numbers in the given shape."))
+      .example("<shape = [3, 7]>");
   normal(like_its_input(pack.op("RandomNormalLike", 1), any_type, param::shape_only, floats)
              .doc("Normal random numbers in the input's shape."));
   uniform(like_its_input(pack.op("RandomUniformLike", 1), any_type, param::shape_only, floats)

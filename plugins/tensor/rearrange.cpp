@@ -184,7 +184,10 @@ TENON_OPS(pack) {
       .simplify(drop_idle_transpose)
       .shape(infer_transpose)
       .gradient(transpose_gradient)
-      .kernel(any_type, prepare_transpose);
+      .kernel(any_type, prepare_transpose)
+      .example(
+          "(float[2, 3, 4] x) => (float[4, 3, 2] y) { t = Transpose <perm = [1, 0, 2]> (x)  "
+          "y = Transpose <perm = [2, 0, 1]> (t) }");
 
   pack.op("Expand", 8)
       .doc("Broadcasts the input against a shape.")
@@ -204,7 +207,9 @@ TENON_OPS(pack) {
       .type("T", any_type)
       .shape(infer_tile)
       .gradient(tile_gradient)
-      .kernel(any_type, prepare_tile);
+      .kernel(any_type, prepare_tile)
+      .example("[2, 3], [2]{2, 3}")
+      .example("[2, 3], [2]{1, 1}");
 
   pack.op("DepthToSpace", 1)
       .doc("Spreads an image's channels over square blocks of pixels.")
@@ -213,7 +218,8 @@ TENON_OPS(pack) {
       .type("T", any_type)
       .required<int64_t>("blocksize")
       .choice("mode", {"DCR", "CRD"})
-      .expansion(expand_depth_to_space);
+      .expansion(expand_depth_to_space)
+      .example("[2, 8, 2, 3] <blocksize = 2>");
 
   pack.op("SpaceToDepth", 1)
       .doc("Stacks an image's square blocks of pixels into channels.")
@@ -221,7 +227,8 @@ TENON_OPS(pack) {
       .output("output", "T")
       .type("T", any_type)
       .required<int64_t>("blocksize")
-      .expansion(expand_space_to_depth);
+      .expansion(expand_space_to_depth)
+      .example("[2, 3, 4, 6] <blocksize = 2>");
 
   pack.op("ReverseSequence", 10)
       .doc("Reverses the first sequence_lens[b] steps of each sample b.")
@@ -235,7 +242,8 @@ TENON_OPS(pack) {
       .gradient([](Gradient& g) {
         g.set(0, emit("ReverseSequence", {g.output_grad(0), g.input(1)}, g.attributes()));
       })
-      .kernel(any_type, run_reverse_sequence);
+      .kernel(any_type, run_reverse_sequence)
+      .example("[4, 3, 2], [3] in 0..4");
 }
 
 }  // namespace tenon

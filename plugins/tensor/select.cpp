@@ -164,7 +164,8 @@ TENON_OPS(pack) {
       .attribute("sorted", 1)
       .shape(infer_unique)
       .gradient(unique_gradient)
-      .kernel(numbers | DType::boolean, run_unique);
+      .kernel(numbers | DType::boolean, run_unique)
+      .example("[3, 4] -> 4");
 }
 
 }  // namespace tenon

@@ -173,7 +173,8 @@ TENON_OPS(pack) {
                .input("shape", DType::int64)
                .output("reshaped", "T")
                .attribute("allowzero", 0),
-           infer_reshape);
+           infer_reshape)
+      .example("[2, 3, 4], [2]{0, -1}");
 
   reshapes(pack.op("Flatten", 1)
                .doc("A matrix whose rows are the axes before `axis`, and whose columns are the rest.")
@@ -204,13 +205,15 @@ TENON_OPS(pack) {
       .output("expanded", "T")
       .type("T", any_type)
       .required<Ints>("axes")
-      .expansion(axes_as_input);
+      .expansion(axes_as_input)
+      .example("[2, 3] <axes = [1]>");
   reshapes(pack.op("Unsqueeze", 13)
                .doc(unsqueeze_doc)
                .input("data", "T", param::moved)
                .input("axes", DType::int64)
                .output("expanded", "T"),
-           infer_unsqueeze);
+           infer_unsqueeze)
+      .example("[2, 3], [1]{1}");
 }
 
 }  // namespace tenon

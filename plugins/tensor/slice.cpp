@@ -277,13 +277,16 @@ TENON_OPS(pack) {
       .required<Ints>("starts")
       .required<Ints>("ends")
       .optional<Ints>("axes")
-      .expansion(bounds_as_inputs);
+      .expansion(bounds_as_inputs)
+      .example("[4, 5] <starts = [1], ends = [3], axes = [1]>");
   slice_inputs(pack.op("Slice", 10), param::moved)
       .doc("Takes positions start, start + step, ... before end, of each given axis.")
       .output("output", "T")
       .shape(infer_slice)
       .gradient(slice_gradient)
-      .kernel(any_type, prepare_slice);
+      .kernel(any_type, prepare_slice)
+      .example("[4, 7], [2]{1, 6}, [2]{3, 0}, [2]{0, 1}, [2]{1, -2}")
+      .example("[4, 7], [1]{0}, [1]{4}");
 
   slice_inputs(pack.op("ai.tenon", "SliceGrad", 1), param::shape_only)
       .doc("Zeros in the shape of data, with dY where Slice reads.")
@@ -305,7 +308,9 @@ TENON_OPS(pack) {
       .simplify([](Rule& r) { return r.input_count() == 1 ? r.inputs() : Values(); })
       .shape(infer_concat)
       .gradient(concat_gradient)
-      .kernel(any_type, prepare_concat);
+      .kernel(any_type, prepare_concat)
+      .example("[2, 3], [2, 5] <axis = 1>")
+      .example("[2, 8], [3, 8] <axis = 0>");
 
   const char* split_doc = "Cuts a tensor along an axis, into parts of the given sizes or into equal ones.";
   pack.op("Split", 2)

@@ -1,13 +1,15 @@
-"""The vendor's example, built as a project of its own and dropped into a folder."""
+"""The vendors' examples, each built as a project of its own."""
 
+import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
-from support import ROOT, Op, random
-from support.packs import example_pack
-from support.training import Project
+from support import ROOT, Op, Text, assert_close, cli, parse, random
+from support.packs import check_pack, example_pack
+from support.training import Project, cut, reference, weights_of
 
 CUBED = """<ir_version: 10, opset_import: ["": 18, "com.acme": 1]>
 g (float[N, 5] x) => (float[N, 3] y) {
@@ -40,3 +42,50 @@ def test_a_model_that_uses_it_trains_once_the_file_is_dropped_in(tmp_path):
     losses = project.logged("loss")
     assert losses[0] == pytest.approx(np.mean(np.log(np.exp(logits).sum(1)) - logits[range(4), label]), rel=1e-5)
     assert np.mean(losses[-6:]) < 0.8 * np.mean(losses[:6])
+
+
+@pytest.mark.parametrize("name", sorted(folder.name for folder in (ROOT / "sdk/examples").iterdir()))
+def test_each_passes_the_check(name):
+    (pack,) = example_pack(name).glob("*.so")
+    assert check_pack(pack)["not_checked"] == []
+
+
+def test_the_tutorial_shows_the_example():
+    tutorial = (ROOT / "docs/writing-a-pack.md").read_text()
+    assert all(file.read_text() in tutorial for file in (ROOT / "sdk/examples/cube").iterdir())
+
+
+def ops_that_run(tmp_path, text, pack):
+    """By the profile of a run."""
+    onnx.save(parse(text), tmp_path / "model.onnx")
+    cli("bench", tmp_path / "model.onnx", "--plugins", pack, "--seconds=0.01", "--profile", tmp_path / "trace.json")
+    return {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+
+
+@pytest.mark.parametrize(("size", "pack"), [(3, "small_det"), (4, "math")])
+def test_a_kernel_overrides_the_first_party_one(tmp_path, size, pack):
+    model = f"g (float[N, {size}, {size}] x) => (float[N] y) {{ y = Det(x) }}"
+    x = random(5, size, size)
+    Text(model, x=x, options={"plugins": [example_pack("override")]}).check(np.linalg.det(x.astype(float)))
+    onnx.save(parse(model), tmp_path / "model.onnx")
+    report = json.loads(cli("inspect", tmp_path / "model.onnx", "--json", "--plugins", example_pack("override")).stdout)
+    assert report["nodes"][0]["pack"] == pack
+
+
+def test_a_fusion(tmp_path):
+    model = "g (float[N, 9] a) => (float[N, 9] y) { b = Sin(a)  d = Sub(a, b)  y = Mul(d, d) }"
+    a = random(4, 9)
+    Text(model, a=a, options={"plugins": [example_pack("fusion")]}).check((a - np.sin(a)) ** 2)
+    assert "com.acme.SquaredDifference" in ops_that_run(tmp_path, model, example_pack("fusion"))
+
+
+def test_an_optimizer(project):
+    settings = "train.optimizer={type: lion, lr: 0.01, weight_decay: 0.1}"
+    project.train("--plugins", example_pack("optimizer"), settings)
+    weights, momenta = project.weights, {"w": 0, "b": 0}
+    for batch in cut(project.samples, 4):
+        gradients = reference(weights, **batch)[2]
+        weights = {k: w - 0.01 * (np.sign(0.9 * momenta[k] + 0.1 * gradients[k]) + 0.1 * w) for k, w in weights.items()}
+        momenta = {k: 0.99 * m + 0.01 * gradients[k] for k, m in momenta.items()}
+    for name, trained in weights_of(project.output / "model.onnx").items():
+        assert_close(trained, weights[name])

@@ -1,9 +1,10 @@
 """Builds packs as a vendor would: outside the tree, against the built SDK."""
 
 import functools
+import json
 import subprocess
 
-from support.command import BUILD, ROOT
+from support.command import BUILD, ROOT, cli
 
 
 @functools.cache
@@ -20,3 +21,8 @@ def example_pack(name):
 def pack_of_tests(name):
     """The folder that holds the built tests/packs/<name>."""
     return BUILD / "tests" / "packs" / name
+
+
+def check_pack(file, *arguments, **options):
+    """The report of `tenon pack check`, which finds no fault unless `status` is 1."""
+    return json.loads(cli("pack", "check", file, "--json", *arguments, **options).stdout)

@@ -72,7 +72,7 @@ bool has_equal_shapes(const tenon::Node& node) { return node.input(0).dims() == 
 
 TENON_OPS(pack) {
   pack.device<Stream>("toy");
-  const tenon::Target without_broadcasting("toy", {}, has_equal_shapes);
+  const tenon::Target without_broadcasting = tenon::only_if(has_equal_shapes, "toy");
   pack.extend("", "Add", tenon::onnx_opset).kernel<float>(binary(std::plus()), without_broadcasting);
   pack.extend("", "Mul", tenon::onnx_opset).kernel<float>(binary(std::multiplies()), without_broadcasting);
   // The new shape, input 1, stays on the host.

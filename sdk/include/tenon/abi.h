@@ -38,6 +38,22 @@ enum {
 /* A size that is not known yet. Smaller numbers are unknown too, and equal ones stand for equal sizes. */
 #define TENON_UNKNOWN (-(INT64_C(1) << 62))
 
+/* The common element types. All are numbered as ONNX's TensorProto.DataType. */
+enum {
+  TENON_FLOAT32 = 1,
+  TENON_UINT8 = 2,
+  TENON_INT8 = 3,
+  TENON_INT32 = 6,
+  TENON_INT64 = 7,
+  TENON_BOOL = 9,
+  TENON_FLOAT16 = 10,
+  TENON_FLOAT64 = 11,
+  TENON_BFLOAT16 = 16
+};
+
+/* A set of element types has this bit for each. */
+#define TENON_TYPE_BIT(dtype) (UINT64_C(1) << (dtype))
+
 enum { TENON_TENSOR = 0, TENON_SEQUENCE = 1, TENON_NONE = 2 /* an optional that holds nothing */ };
 
 enum {
@@ -52,8 +68,8 @@ typedef struct TenonTensor {
   uint32_t size;
   int32_t kind;
   uint32_t flags;
-  int32_t dtype; /* ONNX's TensorProto.DataType */
-  int32_t rank;  /* -1 if unknown */
+  int32_t dtype;
+  int32_t rank; /* -1 if unknown */
   const int64_t* shape;
   int64_t count; /* elements, or a sequence's items; -1 if unknown */
   void* data;    /* null if unknown; on a device, the handle that its allocate gave */
@@ -126,7 +142,8 @@ enum {
   TENON_PARAM_MOVED = 256,         /* its elements are only copied, so the op may run on partly known sizes */
   TENON_PARAM_TRAINING_ONLY = 512, /* is dropped to give the node's inference form */
   TENON_PARAM_REQUIRED = 1024,     /* an attribute that must be given */
-  TENON_PARAM_STATE = 2048         /* an initializer here is replaced by an output, after each training batch */
+  TENON_PARAM_STATE = 2048,        /* an initializer here is replaced by an output, after each training batch */
+  TENON_PARAM_OPAQUE = 4096        /* an output, such as a tape, that only its readers understand; it may have gaps */
 };
 
 typedef struct TenonParameter {
@@ -134,7 +151,7 @@ typedef struct TenonParameter {
   uint32_t flags;
   const char* name;
   const char* type_variable; /* parameters that name one share their element type; or null, and then: */
-  uint64_t types;            /* bit t allows element type t */
+  uint64_t types;            /* those allowed */
   int32_t replaced_by;       /* with TENON_PARAM_STATE: that output */
 } TenonParameter;
 

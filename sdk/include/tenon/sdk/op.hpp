@@ -24,6 +24,7 @@ enum : uint32_t {
   moved = TENON_PARAM_MOVED,
   training_only = TENON_PARAM_TRAINING_ONLY,
   required = TENON_PARAM_REQUIRED,
+  opaque = TENON_PARAM_OPAQUE,
 };
 }  // namespace param
 
@@ -61,6 +62,9 @@ struct Target {
   uint64_t host_inputs = 0;      ///< that a device kernel reads on the host: shapes, axes and the like
   bool (*accepts)(const Node&);  ///< whether the kernel can run a node; if not, the next one is asked
 };
+
+/// For a kernel that takes only some nodes, by their attributes and what is known of their inputs before the run.
+inline Target only_if(bool (*accepts)(const Node&), const char* device = "cpu") { return {device, {}, accepts}; }
 
 using Replacement = std::function<Values(Rule&)>;
 

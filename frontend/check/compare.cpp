@@ -1,0 +1,49 @@
+#include "frontend/check/compare.hpp"
+
+#include <cmath>
+
+#include "frontend/data/formats.hpp"
+
+namespace tenon {
+
+void require_close(const std::string& name, const Tensor& got, const Tensor& wanted, Tolerance tolerance) {
+  if (got.is_none() && wanted.is_none()) return;
+  if (got.is_sequence() && wanted.is_sequence()) {
+    require(got.count() == wanted.count(), name, " has ", got.count(), " items; expected ", wanted.count());
+    for (int64_t i = 0; i < got.count(); ++i)
+      require_close(text(name, ".", i), got.items()[i], wanted.items()[i], tolerance);
+    return;
+  }
+  require(got.has_shape() && wanted.has_shape() && got.dtype() == wanted.dtype() && got.shape() == wanted.shape(), name,
+          " is ", got, "; expected ", wanted);
+  if (!floats.contains(got.dtype())) {
+    const std::string_view bytes = bytes_of(got);
+    const int64_t at = std::ranges::mismatch(bytes, bytes_of(wanted)).in1 - bytes.begin();
+    return require(at == std::ssize(bytes), name, " differs at element ", at / size_of(got.dtype()));
+  }
+  // Two steps of bfloat16, as in ONNX's runner.
+  if (got.dtype() == DType::bfloat16) tolerance.relative = std::max(tolerance.relative, 0x1p-6);
+  const std::vector<double> a = got.to_vector<double>();
+  const std::vector<double> b = wanted.to_vector<double>();
+  for (size_t i = 0; i < a.size(); ++i) {
+    const bool close = std::isfinite(b[i])
+                           ? std::abs(a[i] - b[i]) <= tolerance.absolute + tolerance.relative * std::abs(b[i])
+                           : a[i] == b[i] || (std::isnan(a[i]) && std::isnan(b[i]));
+    require(close, name, " is ", a[i], " at element ", i, "; expected ", b[i]);
+  }
+}
+
+Tolerance rounding_of(const Tensor& wanted) {
+  const DType dtype = wanted.dtype();
+  const double relative = dtype == DType::float64 ? 1e-9 : dtype == DType::float32 ? 1e-4 : 3e-2;
+  // The error of a sum grows with its terms, for which the largest element stands.
+  double largest = 1;
+  if (wanted.has_shape() && floats.contains(dtype)) {
+    for (const double element : wanted.to_vector<double>()) {
+      if (std::isfinite(element)) largest = std::max(largest, std::abs(element));
+    }
+  }
+  return {relative, relative * largest};
+}
+
+}  // namespace tenon

@@ -1,0 +1,21 @@
+// Comparing a result with what was expected.
+#pragma once
+
+#include <string>
+
+#include "tenon/tensor.hpp"
+
+namespace tenon {
+
+struct Tolerance {
+  double relative;
+  double absolute;
+};
+
+/// Floats agree within the tolerance, and all else exactly. The error starts with `name`.
+void require_close(const std::string& name, const Tensor& got, const Tensor& wanted, Tolerance tolerance);
+
+/// What two right ways of computing `wanted` may differ by.
+Tolerance rounding_of(const Tensor& wanted);
+
+}  // namespace tenon

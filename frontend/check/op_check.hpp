@@ -1,0 +1,40 @@
+// Checking what one pack gives one op.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "core/compile/emitter.hpp"
+
+namespace tenon::checking {
+
+/// Where the checks say what they do and find. A part is a thing that a pack offers, in the report's words.
+class Findings {
+ public:
+  virtual ~Findings() = default;
+
+  virtual void trying(const std::string& what) = 0;
+  virtual void fault(const std::string& message) = 0;
+  virtual void has_part(const std::string& part, const std::string& why_unchecked) = 0;
+  virtual void checked(const std::string& part) = 0;
+};
+
+/// The pack, and the settings of the sessions in which it is tried.
+struct Subject {
+  const LoadedPack& pack;
+  Context on_cpu;
+  Context without_pack;
+  std::vector<Context> on_devices;  ///< that it has kernels for, and that are present
+};
+
+/// "com.acme.Cube-1"
+std::string versioned_name(const OpEntry& op);
+std::string kernel_part(const OpEntry& op, const KernelEntry& kernel);
+std::string rule_part(const OpEntry& op, int kind);
+std::string rewrite_part(const RewriteEntry& rewrite);
+
+/// Runs the op's examples, and those that its schema suggests, through every check that applies. For an op to which
+/// the pack gives nothing itself, that is only the pack's devices, on which the op's gradient or expansion may run.
+void check_op(const Subject& subject, const OpEntry& op, bool devices_only, Findings& findings);
+
+}  // namespace tenon::checking

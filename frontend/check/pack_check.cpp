@@ -1,0 +1,219 @@
+#include "frontend/check/pack_check.hpp"
+
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstring>
+
+#include "core/run/threads.hpp"
+#include "core/session/compilation.hpp"
+#include "core/support/files.hpp"
+#include "frontend/check/exports.hpp"
+#include "frontend/check/op_check.hpp"
+
+namespace tenon::checking {
+namespace {
+
+/// A record that the child writes is one of these, and a text that ends in NUL.
+enum class Record : char {
+  pack = 'p',
+  op = 'o',
+  trying = 't',
+  fault = 'f',
+  part = 'h',
+  reason = 'r',
+  checked = 'c',
+  end = 'e'
+};
+
+/// A file without a name, which a child fills and its parent then reads.
+class SharedFile {
+ public:
+  SharedFile() { require(descriptor >= 0, "cannot make a temporary file: ", std::strerror(errno)); }
+  SharedFile(const SharedFile&) = delete;
+  SharedFile& operator=(const SharedFile&) = delete;
+  ~SharedFile() { close(descriptor); }
+
+  std::string read() const { return std::string(MappedFile(text("/proc/self/fd/", descriptor)).bytes); }
+
+  const int descriptor = memfd_create("tenon", MFD_CLOEXEC);
+};
+
+class Child : public Findings {
+ public:
+  Child(int descriptor, unsigned seconds) : descriptor_(descriptor), seconds_(seconds) {}
+
+  /// Checks the ops from the one numbered `first` on.
+  void run(const std::filesystem::path& file, const SessionOptions& options, size_t first) {
+    alarm(seconds_);
+    trying("loading it");
+    const auto everything = Registry::discover(options.plugins, {});
+    const LoadedPack& pack = *everything->packs().front();
+    require(pack.refusal.empty(), pack.refusal);
+    write(Record::pack, text(pack.name, " ", pack.version, ", for version ", TENON_ABI_MAJOR, ".", pack.needed_minor,
+                             " of the pack interface"));
+    if (first == 0) check_exports(file);
+
+    Subject subject{pack, make_context(options), make_context(options)};
+    std::vector<const LoadedPack*> others = everything->packs();
+    others.erase(others.begin());
+    subject.without_pack.registry = std::make_shared<Registry>(others, PackChoices());
+    const std::set<const OpEntry*> own = list_parts(subject, options, first == 0);
+    ignore_grains();
+    size_t number = 0;
+    for (const auto& [name, versions] : subject.on_cpu.registry->ops()) {
+      for (const auto& [since, op] : versions) {
+        const bool may_reach_device = !subject.on_devices.empty() && since == versions.rbegin()->first;
+        if (number++ < first || !(own.contains(&op) || may_reach_device)) continue;
+        write(Record::op, text(number));
+        alarm(seconds_);
+        check_op(subject, op, !own.contains(&op), *this);
+      }
+    }
+  }
+
+  void write(Record record, const std::string& words) const {
+    const std::string bytes = static_cast<char>(record) + words;
+    if (::write(descriptor_, bytes.c_str(), std::strlen(bytes.c_str()) + 1) < 0) _exit(1);
+  }
+
+  void trying(const std::string& what) override { write(Record::trying, what); }
+  void fault(const std::string& message) override { write(Record::fault, message); }
+  void has_part(const std::string& part, const std::string& why_unchecked) override {
+    write(Record::part, part);
+    write(Record::reason, why_unchecked);
+  }
+  void checked(const std::string& part) override {
+    if (reported_.insert(part).second) write(Record::checked, part);
+  }
+
+ private:
+  void check_exports(const std::filesystem::path& file) {
+    constexpr size_t most_named = 3;
+    const std::string part = "the exported symbols";
+    has_part(part, "the file has no section headers");
+    std::optional<std::vector<std::string>> symbols = exported_symbols(file);
+    if (!symbols) return;
+    checked(part);
+    const size_t others = symbols->size() - std::erase(*symbols, "tenon_pack_entry");
+    symbols->resize(std::min(others, most_named));
+    if (others == 0) return;
+    fault(text("it exports ", others, " symbols beside tenon_pack_entry, such as ", join(*symbols),
+               "; another pack's may take their place. Build it with tenon_add_pack()"));
+  }
+
+  /// Opens the devices that the pack has kernels for, and gives the ops that it has CPU code or examples for.
+  std::set<const OpEntry*> list_parts(Subject& subject, SessionOptions options, bool is_first) {
+    const LoadedPack& pack = subject.pack;
+    const std::string needs_example = "no input that was tried reaches it; add an example";
+    std::map<std::string, std::string> reasons = {{"cpu", needs_example}};
+    std::set<const OpEntry*> own;
+    for (const OpEntry& given : pack.ops) {
+      const OpEntry* op = subject.on_cpu.registry->find(given.domain, given.op_type, given.since);
+      if (op == nullptr) {
+        if (is_first) fault(text("it extends ", versioned_name(given), ", which no pack defines"));
+        continue;
+      }
+      if (given.defined || !given.examples.empty()) own.insert(op);
+      for (const KernelEntry& kernel : given.kernels) {
+        if (reasons.emplace(kernel.device, needs_example).second) {
+          try {
+            options.device = kernel.device;
+            subject.on_devices.push_back(make_context(options));
+          } catch (const Error& error) {
+            reasons[kernel.device] = error.what();
+          }
+        }
+        if (kernel.device == "cpu") own.insert(op);
+        const bool is_present = reasons[kernel.device] == needs_example;
+        has_part(is_present ? kernel_part(*op, kernel) : "the kernels for " + kernel.device, reasons[kernel.device]);
+      }
+      for (const int kind : {TENON_RULE_GRADIENT, TENON_RULE_EXPANSION}) {
+        if (!given.rules[kind]) continue;
+        const bool is_surrogate = kind == TENON_RULE_GRADIENT && op->has(TENON_OP_SURROGATE_GRADIENT);
+        has_part(rule_part(*op, kind), is_surrogate ? "it is a surrogate" : needs_example);
+        own.insert(op);
+      }
+    }
+    for (const RewriteEntry& rewrite : pack.rewrites) has_part(rewrite_part(rewrite), needs_example);
+    for (const auto& [name, table] : pack.services)
+      has_part("the service '" + name + "'", "only its users know what it means");
+    return own;
+  }
+
+  int descriptor_;
+  unsigned seconds_;
+  std::set<std::string> reported_;
+};
+
+std::string describe_end(int status, unsigned seconds) {
+  if (!WIFSIGNALED(status)) return text("it ends the process with status ", WEXITSTATUS(status));
+  if (WTERMSIG(status) == SIGALRM) return text("it does not finish in ", seconds, " seconds");
+  return text("it crashes: ", strsignal(WTERMSIG(status)));
+}
+
+/// Adds a child's findings to the report. Gives the op to go on from if the child died, and otherwise 0.
+size_t run_child(const std::filesystem::path& file, const SessionOptions& options, unsigned seconds, size_t first,
+                 Report& report) {
+  const SharedFile records;
+  const SharedFile output;
+  std::fflush(nullptr);
+  const pid_t process = fork();
+  require(process >= 0, "cannot start a process: ", std::strerror(errno));
+  if (process == 0) {
+    dup2(output.descriptor, STDOUT_FILENO);
+    dup2(output.descriptor, STDERR_FILENO);
+    Child child(records.descriptor, seconds);
+    try {
+      child.run(file, options, first);
+    } catch (const std::exception& error) {
+      child.fault(error.what());
+    }
+    child.write(Record::end, "");
+    _exit(0);
+  }
+  int status = 0;
+  waitpid(process, &status, 0);
+
+  size_t next = 0;
+  std::string trying;
+  std::string part;
+  const std::string bytes = records.read();
+  for (size_t at = 0; at < bytes.size(); at += std::strlen(&bytes[at]) + 1) {
+    const std::string words = &bytes[at + 1];
+    switch (static_cast<Record>(bytes[at])) {
+      case Record::pack: report.pack = words; break;
+      case Record::op: next = std::stoul(words); break;
+      case Record::trying: trying = words; break;
+      case Record::fault: report.faults.push_back(text(trying, ": ", words)); break;
+      case Record::part: part = words; break;
+      case Record::reason: report.unchecked[part] = words; break;
+      case Record::checked: report.checked.insert(words); break;
+      case Record::end: return 0;
+    }
+  }
+  constexpr size_t most_shown = 4000;
+  const std::string printed = output.read();
+  report.faults.push_back(text(trying, ": ", describe_end(status, seconds),
+                               printed.empty() ? "" : ", having printed:\n",
+                               printed.substr(printed.size() - std::min(printed.size(), most_shown))));
+  return next;
+}
+
+}  // namespace
+
+Report check_pack(const std::filesystem::path& file, SessionOptions options, unsigned seconds) {
+  require(std::filesystem::is_regular_file(file), "'", file.string(), "' is not a file");
+  options.plugins.insert(options.plugins.begin(), file);
+  options.device = "cpu";
+  options.allow_fallback = true;
+  Report report;
+  for (size_t next = 0; (next = run_child(file, options, seconds, next, report)) != 0;) continue;
+  // What was checked may also be another pack's, such as the gradient of an op that this one extends.
+  std::erase_if(report.checked, [&](const std::string& part) { return report.unchecked.erase(part) == 0; });
+  return report;
+}
+
+}  // namespace tenon::checking

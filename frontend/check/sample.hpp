@@ -1,0 +1,36 @@
+// The inputs on which an op is checked. docs/writing-a-pack.md has the notation of examples.
+#pragma once
+
+#include <random>
+#include <string>
+#include <vector>
+
+#include "core/graph/graph.hpp"
+#include "core/packs/op.hpp"
+
+namespace tenon::checking {
+
+using Random = std::mt19937_64;
+
+/// A graph, with a tensor for each of its inputs.
+struct Sample {
+  std::string label;  ///< the example, with its element types
+  std::shared_ptr<ir::Graph> graph;
+  std::vector<Tensor> inputs;
+  std::vector<bool> is_setting;  ///< by input: it has no gradient
+};
+
+/// Uniform in [low, high]; for integers, from the floor of the one to that of the other.
+Tensor random_tensor(DType dtype, const Shape& shape, Random& random, double low = -1, double high = 1);
+
+/// The types that may pick the op's kernel, float32 first.
+std::vector<DType> types_to_try(const OpEntry& op);
+
+/// An example with `dtype` as the type that picks the kernel. Bad notation is an error.
+Sample make_sample(const OpEntry& op, const std::string& example, DType dtype);
+
+/// Examples that follow from the schema alone, and of which the op may refuse any. Each inner list has one set of
+/// shapes, with ever narrower ranges of values.
+std::vector<std::vector<std::string>> guess_examples(const OpEntry& op);
+
+}  // namespace tenon::checking

@@ -1,0 +1,86 @@
+"""tenon pack check."""
+
+import os
+import re
+import subprocess
+
+import pytest
+
+from support import BUILD, ROOT, cli
+from support.packs import check_pack, pack_of_tests
+
+FAULTY = pack_of_tests("faulty") / "faulty.so"
+FAULTS = {
+    "crash_on_loading": "loading it: it crashes: Aborted",
+    "crash": "Square-1 on [4, 4] in -1..1 (float32): it crashes: Aborted",
+    "exit": "ends the process with status 0",
+    "hang": "does not finish in 2 seconds",
+    "overrun": "writes past the end of the output y",
+    "underrun": "writes before the start of the output y",
+    "scratch_overrun": "writes past the end of its scratch memory",
+    "writes_input": "writes into the input x",
+    "unwritten": "leaves element 15 of the output y unwritten",
+    "accumulates": "reads memory that it has not been given or has not written",
+    "reads_past": "reads memory that it has not been given",
+    "in_place": "is wrong when the output y takes the place of the input x",
+    "threads": "not the same on two threads",
+    "shape_too_large": "leaves element 16 of the output y unwritten, which is inferred as float32[5, 4]",
+    "shape_too_small": "writes past the end of the output y",
+    "shape_guessed": "the shape rule of com.test.Square, given sizes that are not known yet, infers float32[1, ?]",
+    "shape_symbols": "a wrong equality of sizes; it is float32[2, 3, 37]",
+    "allocates_otherwise": "disagrees with the shape rule",
+    "gradient": "but finite differences give",
+    "gradient_shape": "the gradient of its input x is float32[]",
+    "expansion": "not the same from the expansion as from the kernel",
+    "rewrite": "not the same with fixed shapes and the rewrites",
+    "override": "Neg-6 on [4, 4] in -1..1 (float32): the result is not the same as without this pack",
+    "device": "not the same on faulty as on the CPU",
+    "device_overrun": "the faulty kernel of com.test.Square writes past the end",
+    "example": "the example does not run",
+    "extends_nothing": "extends com.test.Sqare-1, which no pack defines",
+}
+
+
+def check_faulty(fault, *arguments, **options):
+    return check_pack(FAULTY, *arguments, env=os.environ | {"TENON_TEST_FAULT": fault}, **options)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_kind_of_fault_is_found(fault):
+    (found,) = check_faulty(fault, *(["--timeout=2"] if fault == "hang" else []), status=1)["faults"]
+    assert FAULTS[fault] in found
+
+
+def test_without_its_fault_all_of_that_pack_is_checked():
+    report = check_faulty("")
+    assert len(report["checked"]) == 5 and report["not_checked"] == []
+
+
+def test_it_says_what_it_could_not_check():
+    assert check_faulty("absent_device")["not_checked"] == [
+        "the kernels for faulty (the device faulty: it is unplugged)"
+    ]
+    done = cli("pack", "check", FAULTY, env=os.environ | {"TENON_TEST_FAULT": "needs_example"})
+    assert "add an example" in done.stdout and "com.test.Square-1: the gradient" in done.stdout
+
+
+def test_other_exported_symbols_are_a_fault(tmp_path):
+    (tmp_path / "leak.c").write_text("int helper(void) { return 1; }\n")
+    frozen = ROOT / "tests/sdk/v1"
+    subprocess.run(["gcc", "-shared", "-fPIC", frozen / "pack.c", "leak.c", "-o", "leaky.so"], cwd=tmp_path, check=True)
+    (found,) = check_pack(tmp_path / "leaky.so", status=1)["faults"]
+    assert "such as helper" in found
+
+
+def test_a_file_that_is_no_pack(tmp_path):
+    assert "is not a file" in cli("pack", "check", tmp_path / "absent.so", status=1).stderr
+    (tmp_path / "text.so").write_text("words")
+    assert "not a shared library" in cli("pack", "check", tmp_path / "text.so", status=1).stdout
+
+
+@pytest.mark.parametrize("pack", sorted((BUILD / "lib/tenon/plugins").glob("*.so")), ids=lambda file: file.stem)
+def test_first_party_packs_pass(pack):
+    report = check_pack(pack)
+    # Some types of a device's kernels are reached only in whole models.
+    if pack.stem not in ("tenon_opencl", "tenon_cuda"):
+        assert [part for part in report["not_checked"] if re.search("the cpu kernel|^[^.]*: the gradient", part)] == []

@@ -1,0 +1,46 @@
+/* The service through which the host starts replicas and talks among them outside a graph. A pack offers it with
+ * TenonHost.add_service, together with ops for the roles that docs/distributed.md lists.
+ *
+ * Each function returns null, or an error message that lives until the thread's next call. None waits for ever
+ * without saying so. */
+#ifndef TENON_COMMUNICATOR_H
+#define TENON_COMMUNICATOR_H
+
+/* NOLINTBEGIN(modernize-*): this header is C99. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TENON_COMMUNICATOR "tenon.communicator"
+
+typedef struct TenonCommunicator {
+  uint32_t size;
+
+  /* Joins the processes that a launcher started together with this one; without a launcher it is replica 0 of 1.
+   * `neighbours` counts the replicas that may run on this one's cores, itself included. Once joined, a process that
+   * exits with a status other than 0 ends all the others. */
+  const char* (*join)(int32_t* rank, int32_t* replicas, int32_t* neighbours);
+
+  /* Runs a command, which ends in a null pointer, as that many replicas on this host, and gives its exit status.
+   * SIGINT and SIGTERM reach the replicas as SIGUSR1, and the status is then 128 plus the signal's number. */
+  const char* (*launch)(int32_t replicas, const char* const* command, int32_t* status);
+
+  /* Replaces each number by its sum over all replicas, which must give the same `purpose` and `count`. */
+  const char* (*sum)(const char* purpose, double* numbers, int64_t count);
+
+  /* Messages between two replicas arrive in order. `send` may wait for the receiver, and `post` copies the data and
+   * returns at once. The receiver asks for exactly as many bytes as were sent. */
+  const char* (*send)(int32_t to, const void* data, size_t bytes);
+  const char* (*post)(int32_t to, const void* data, size_t bytes);
+  const char* (*receive)(int32_t from, void* data, size_t bytes);
+} TenonCommunicator;
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*) */
+
+#endif
