@@ -48,6 +48,16 @@ def test_two_replicas_train(installation, project):
     assert project.logged("loss") == pytest.approx(losses, rel=1e-5)
 
 
+@pytest.mark.parametrize("language", ["cpp", "c"])
+def test_a_new_pack_builds_and_passes_its_check(installation, language):
+    run(installation.command, "pack", "new", "mine", "--lang", language)
+    build_project("mine", "built")
+    assert f"Tenon_DIR:PATH={installation.prefix}/lib/cmake/Tenon" in Path("built/CMakeCache.txt").read_text()
+    report = json.loads(run(installation.command, "pack", "check", "built/mine.so", "--json").stdout)
+    assert report["checked"] and not report["faults"]
+    run("ctest", "--test-dir", "built", "--no-tests=error", "--output-on-failure")
+
+
 def test_a_short_program_runs_a_model(installation, project, tmp_path):
     source = shutil.copytree(ROOT / "examples/inference", tmp_path / "source")
     assert len((source / "run_model.cpp").read_text().splitlines()) < 20
