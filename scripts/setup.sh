@@ -4,6 +4,7 @@ build_packages=(g++ cmake ninja-build pkg-config libboost-dev libcli11-dev libhw
   protobuf-compiler libspdlog-dev libyaml-cpp-dev libzip-dev zlib1g-dev nlohmann-json3-dev libopenmpi-dev openmpi-bin
   ocl-icd-opencl-dev libclblast-dev dataset-fashion-mnist)
 test_packages=(libgtest-dev libgmock-dev python3-dev python3-venv iproute2 clang pocl-opencl-icd dpkg-dev file git)
+sanitizer_packages=(libclang-rt-dev llvm)
 
 # Installs those of the named Debian packages that are missing.
 install_packages() {

@@ -28,3 +28,7 @@ endforeach()
 
 # core/builder/test_examples.py runs it.
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples/builder examples/builder)
+
+if(CMAKE_BUILD_TYPE STREQUAL Sanitize)
+  add_subdirectory(fuzz)
+endif()

@@ -1,12 +1,17 @@
+from pathlib import Path
+
 import pytest
 
-from support import ops
+from support import ops, seeds
 from support.training import Project
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="run the op tests on this device instead of the CPU")
     parser.addoption("--wheel", action="store_true", help="compile the last commit as a wheel, and test that too")
+    parser.addoption(
+        "--seeds", type=Path, help="keep the tests' small models and files in this folder, for the fuzzers"
+    )
 
 
 def pytest_configure(config):
@@ -17,6 +22,16 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def seeded(request):
     ops.reseed(request.node.name)
+
+
+@pytest.fixture(autouse=True)
+def sown(request, monkeypatch):
+    folder = request.config.getoption("seeds")
+    if folder:
+        seeds.keep_models(folder, monkeypatch)
+    yield
+    if folder and "tmp_path" in request.node.funcargs:
+        seeds.keep_files(folder, request.node.funcargs["tmp_path"])
 
 
 @pytest.fixture

@@ -34,6 +34,9 @@ uint64_t hash_of(const Node& node) {
   for (const Value* input : node.inputs) hash = mix(hash, reinterpret_cast<uint64_t>(input));
   for (const ir::Attribute& attribute : node.attributes) {
     for (const int64_t number : attribute.ints) hash = mix(hash, number);
+    for (const double number : attribute.floats) hash = mix(hash, bit_cast<uint64_t>(number));
+    hash =
+        mix(hash, std::hash<std::string>()(attribute.chars) + reinterpret_cast<uint64_t>(attribute.body.graph.get()));
   }
   return hash;
 }
@@ -383,7 +386,7 @@ Values Emitter::expand(const Node& node) {
 }
 
 void Emitter::expand_in_place(Node& node) {
-  node.retired = true;
+  node.set_retired(true);
   const bool was_in_place = std::exchange(in_place, true);
   const Values results = expand(node);
   in_place = was_in_place;

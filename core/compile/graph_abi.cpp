@@ -37,6 +37,7 @@ const ir::Node* visible(const ir::Node* node) { return node != nullptr && is_off
 int32_t consumers(const TenonValue* handle, const TenonNode** nodes, int32_t capacity) {
   if (handle == nullptr) return 0;
   const ir::Value& value = unwrap(handle);
+  if (capacity == 0) return static_cast<int32_t>(value.reader_count) + (value.is_result ? 1 : 0);
   int32_t count = 0;
   const auto add = [&](const ir::Node* node) {
     if (count < capacity) nodes[count] = node;

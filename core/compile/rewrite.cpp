@@ -18,16 +18,7 @@ constexpr int64_t most_rewrites_per_node = 100;
 
 thread_local const RewriteEntry* current_rewrite = nullptr;
 
-bool is_read(const Value* value) {
-  if (value == nullptr) return false;
-  const auto reads = [&](const Node* user) {
-    for (size_t i = 0; i < user->inputs.size() && !user->retired; ++i) {
-      if (user->inputs[i] == value && user->reads(i)) return true;
-    }
-    return false;
-  };
-  return value->is_result || std::any_of(value->uses.begin(), value->uses.end(), reads);
-}
+bool is_read(const Value* value) { return value != nullptr && (value->is_result || value->reader_count > 0); }
 
 /// Retires those of the nodes whose outputs' elements nothing reads, and then their producers, so that rules count
 /// only the readers that will run.
@@ -37,7 +28,7 @@ void retire_unread(std::vector<Node*> nodes) {
     nodes.pop_back();
     if (node == nullptr || node->retired || node->has(TENON_OP_SIDE_EFFECT)) continue;
     if (std::any_of(node->outputs.begin(), node->outputs.end(), is_read)) continue;
-    node->retired = true;
+    node->set_retired(true);
     for (const Value* input : node->inputs) nodes.push_back(input != nullptr ? input->producer : nullptr);
   }
 }
@@ -57,7 +48,7 @@ bool try_rewrite(Emitter& emitter, const RewriteEntry& entry, Node& node) {
   }
   const bool changed = !emitter.replaced.empty();
   if (changed && node.has(TENON_OP_SIDE_EFFECT))
-    node.retired = std::none_of(node.outputs.begin(), node.outputs.end(), is_read);
+    node.set_retired(std::none_of(node.outputs.begin(), node.outputs.end(), is_read));
   if (changed) log::debug(text("rewrite ", entry.name, " at ", describe(node)));
   std::vector<Node*> suspects = std::exchange(emitter.replaced, {});
   suspects.insert(suspects.end(), nodes.begin() + static_cast<ptrdiff_t>(old_count), nodes.end());

@@ -112,7 +112,7 @@ class Placement {
       } catch (const Error& error) {
         // An expansion need not cover all that the CPU's kernel does.
         log::debug(text(describe(*node), " is not expanded: ", error.what()));
-        node->retired = false;
+        node->set_retired(false);
         unexpandable_.insert(node);
       }
     }
@@ -144,6 +144,7 @@ class Placement {
 
   /// The value itself if it is on that side. A constant is copied now, and anything else as soon as it is made.
   Value* copy_on(Device* side, Value* value) {
+    value = ir::current(value);
     if (value->type.device() == side) return value;
     Value*& copy = copies_[value];
     if (copy != nullptr) return copy;

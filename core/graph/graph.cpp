@@ -7,6 +7,17 @@
 #include "core/packs/op.hpp"
 
 namespace tenon::ir {
+namespace {
+
+void link_inputs(Node& node) {
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    if (node.inputs[i] == nullptr) continue;
+    node.inputs[i]->uses.push_back({&node, i});
+    if (!node.retired && node.reads(i)) ++node.inputs[i]->reader_count;
+  }
+}
+
+}  // namespace
 
 Value* current(Value* value) {
   while (value != nullptr && value->replacement != nullptr) value = value->replacement;
@@ -21,12 +32,8 @@ std::vector<const Tensor*> types_of(const std::vector<Value*>& values) {
 
 std::vector<Node*> Value::readers() const {
   std::vector<Node*> found;
-  std::unordered_set<const Node*> seen;
-  for (Node* user : uses) {
-    if (user->retired || (uses.size() > 1 && !seen.insert(user).second)) continue;
-    for (size_t i = 0; i < user->inputs.size(); ++i) {
-      if (user->inputs[i] == this && user->reads(i)) found.push_back(user);
-    }
+  for (const auto& [user, index] : uses) {
+    if (!user->retired && user->reads(index)) found.push_back(user);
   }
   return found;
 }
@@ -37,7 +44,8 @@ const Attribute* Node::attribute(std::string_view name) const {
 }
 
 bool Node::reads(size_t i) const {
-  return inputs[i] != nullptr && !only_checks && (i >= input_count || !op->input(i).has(TENON_PARAM_SHAPE_ONLY));
+  if (inputs[i] == nullptr || only_checks) return false;
+  return i >= input_count || op == nullptr || !op->input(i).has(TENON_PARAM_SHAPE_ONLY);
 }
 
 bool Node::has_bodies() const {
@@ -52,6 +60,13 @@ void Node::gather_captures() {
       outer = current(outer);
       if (listed.insert(outer).second) inputs.push_back(outer);
     }
+  }
+}
+
+void Node::set_retired(bool now) {
+  if (std::exchange(retired, now) == now) return;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (reads(i)) inputs[i]->reader_count += now ? -1 : 1;
   }
 }
 
@@ -73,10 +88,8 @@ Node* Graph::add_node(Node node) {
   Node* added = nodes.emplace_back(&node_storage_.emplace_back(std::move(node)));
   if (added->position == 0) added->position = ++last_position;
   added->gather_captures();
-  for (Value*& input : added->inputs) {
-    input = current(input);
-    if (input != nullptr) input->uses.push_back(added);
-  }
+  for (Value*& input : added->inputs) input = current(input);
+  link_inputs(*added);
   for (Value* output : added->outputs) {
     if (output != nullptr) output->producer = added;
   }
@@ -110,14 +123,23 @@ void Graph::replace(Value* old_value, Value* new_value) {
   new_value = current(new_value);
   if (old_value == new_value) return;
   old_value->replacement = new_value;
-  for (Node* user : std::exchange(old_value->uses, {})) {
-    *std::find(user->inputs.begin(), user->inputs.end(), old_value) = new_value;
-    new_value->uses.push_back(user);
+  for (const Use& use : std::exchange(old_value->uses, {})) {
+    use.node->inputs[use.index] = new_value;
+    new_value->uses.push_back(use);
   }
-  if (!std::exchange(old_value->is_result, false)) return;
-  new_value->is_result = true;
-  for (Output& output : outputs) output.value = current(output.value);
-  for (Update& update : updates) update.value = current(update.value);
+  new_value->reader_count += std::exchange(old_value->reader_count, 0);
+  if (std::exchange(old_value->is_result, false)) new_value->is_result = true;
+}
+
+void Graph::relink() {
+  for (Value& value : values_) {
+    value.uses.clear();
+    value.reader_count = 0;
+    value.is_result = false;
+  }
+  for (Node* node : nodes) link_inputs(*node);
+  for (Output& output : outputs) (output.value = current(output.value))->is_result = true;
+  for (Update& update : updates) (update.value = current(update.value))->is_result = true;
 }
 
 std::vector<Node*> ancestors_in_order(std::vector<Node*> roots) {
@@ -160,19 +182,11 @@ std::vector<Node*> ancestors_in_order(std::vector<Node*> roots) {
 void Graph::sort() { nodes = ancestors_in_order(nodes); }
 
 void Graph::prune() {
-  for (Value& value : values_) {
-    value.uses.clear();
-    value.is_result = false;
-  }
   std::vector<Node*> roots;
   std::copy_if(nodes.begin(), nodes.end(), std::back_inserter(roots),
                [](const Node* node) { return node->only_checks; });
-  const auto keep = [&](Value* result) {
-    result->is_result = true;
-    roots.push_back(result->producer);
-  };
-  for (const Output& output : outputs) keep(output.value);
-  for (const Update& update : updates) keep(update.value);
+  for (const Output& output : outputs) roots.push_back(current(output.value)->producer);
+  for (const Update& update : updates) roots.push_back(current(update.value)->producer);
   std::copy_if(nodes.begin(), nodes.end(), std::back_inserter(roots),
                [](const Node* node) { return node->has(TENON_OP_SIDE_EFFECT) && !node->retired; });
   for (Node* node : nodes) node->retired = true;
@@ -182,10 +196,8 @@ void Graph::prune() {
   for (Node* node : nodes) {
     node->retired = false;
     node->position = ++last_position;
-    for (Value* input : node->inputs) {
-      if (input != nullptr) input->uses.push_back(node);
-    }
   }
+  relink();
   for (Node& node : node_storage_) {
     if (node.retired) node.attributes.clear();
   }

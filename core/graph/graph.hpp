@@ -21,6 +21,12 @@ namespace tenon::ir {
 
 struct Node;
 
+/// Operand `index` of a node.
+struct Use {
+  Node* node;
+  size_t index;
+};
+
 struct Value : TenonValue {
   bool is_constant() const { return producer == nullptr && type.raw() != nullptr; }
   /// The nodes that read its elements and are not retired, once per use.
@@ -30,7 +36,8 @@ struct Value : TenonValue {
   Tensor type;  ///< with data, for a constant or an initializer
   Graph* graph = nullptr;
   Node* producer = nullptr;
-  std::vector<Node*> uses;  ///< once per use
+  std::vector<Use> uses;
+  int64_t reader_count = 0;  ///< the length of readers()
   Value* replacement = nullptr;
   bool is_result = false;    ///< an output of the graph, or an update
   bool is_variable = false;  ///< an input whose tensor lasts between runs
@@ -62,6 +69,8 @@ struct Node : TenonNode {
   bool has_bodies() const;
   /// Lists the values that its bodies capture after its own inputs.
   void gather_captures();
+  /// Of a node in a graph. A retired one is not among its operands' readers.
+  void set_retired(bool now);
 
   std::string name;
   std::string domain;
@@ -120,8 +129,10 @@ class Graph {
   /// The inner value that stands for a value of the enclosing graph.
   Value* capture(Value* outer);
 
-  /// Whatever read `old_value` reads `new_value`.
+  /// Whatever read `old_value` reads `new_value`. The outputs and the updates follow at the next relink() or prune().
   void replace(Value* old_value, Value* new_value);
+  /// Lists each value's uses anew, as is needed after changing a node's inputs directly.
+  void relink();
   /// Puts the nodes in an order in which they can run. A cycle is an error.
   void sort();
   /// Also drops the nodes and constants that no output, update or side effect needs.

@@ -4,7 +4,10 @@
 #include <onnx/defs/parser.h>
 
 #include <fstream>
+#include <set>
 
+#include "core/onnx/fields.hpp"
+#include "core/onnx/functions.hpp"
 #include "core/onnx/tensor_proto.hpp"
 #include "core/packs/op.hpp"
 #include "core/support/files.hpp"
@@ -19,30 +22,8 @@ using ir::Value;
 using NodeProtos = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
 using Opsets = std::map<std::string, int>;
 
-constexpr int max_nesting = 30;  // of graphs and function calls; protobuf itself stops at 33 graphs
-constexpr int64_t max_inlined_nodes = 1'000'000;
 constexpr int64_t newest_ir_version = 13;
-
-// Fields that are newer than the oldest ONNX library that this builds with.
-constexpr int node_overload = 8;
-constexpr int function_attribute_defaults = 11;
-constexpr int function_overload = 13;
-constexpr int value_info_metadata = 4;
-constexpr int graph_metadata = 16;
-
-/// The contents of a string or message field, whether or not the library knows it.
-std::vector<std::string> field_by_number(const google::protobuf::Message& message, int number) {
-  google::protobuf::UnknownFieldSet fields;
-  fields.ParseFromString(message.SerializeAsString());
-  std::vector<std::string> contents;
-  for (int i = 0; i < fields.field_count(); ++i) {
-    const google::protobuf::UnknownField& field = fields.field(i);
-    if (field.number() == number && field.type() == google::protobuf::UnknownField::TYPE_LENGTH_DELIMITED) {
-      contents.emplace_back(field.length_delimited());
-    }
-  }
-  return contents;
-}
+constexpr size_t longest_prefix = 512;  // each name in an inlined function repeats it
 
 std::map<std::string, std::string> read_metadata(const google::protobuf::Message& message, int field) {
   std::map<std::string, std::string> metadata;
@@ -52,8 +33,6 @@ std::map<std::string, std::string> read_metadata(const google::protobuf::Message
   }
   return metadata;
 }
-
-std::string domain_name(const std::string& domain) { return domain == "ai.onnx" ? "" : domain; }
 
 Opsets read_opsets(const google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProto>& imports) {
   Opsets opsets;
@@ -92,7 +71,7 @@ struct Scope {
 class Reader {
  public:
   Reader(onnx::ModelProto& proto, std::optional<std::filesystem::path> file)
-      : proto_(proto), source_{std::move(file)} {}
+      : proto_(proto), source_{std::move(file)}, functions_(proto) {}
 
   Model read() {
     require(proto_.has_graph(), "it has no graph: it is empty, or not an ONNX model");
@@ -103,10 +82,6 @@ class Reader {
     for (const auto& entry : proto_.metadata_props()) {
       if (entry.key().starts_with("__debug_id/input/")) source_.packed_fields = true;
       model_->metadata[entry.key()] = entry.value();
-    }
-    for (const onnx::FunctionProto& function : proto_.functions()) {
-      const std::string overload = join(field_by_number(function, function_overload));
-      functions_[qualified(domain_name(function.domain()), function.name())][overload] = &function;
     }
     model_->graph = std::make_shared<Graph>();
     const Opsets opsets = model_->opsets;
@@ -172,7 +147,7 @@ class Reader {
 
   /// All outputs are defined first, since nodes may come in any order.
   void read_nodes(NodeProtos& nodes, Scope& scope) {
-    require(scope.depth <= max_nesting, "graphs and function calls are nested more than ", max_nesting, " levels deep");
+    check_nesting(scope.depth);
     for (const onnx::NodeProto& node : nodes) {
       for (const std::string& output : node.output()) {
         if (!output.empty()) scope.define(output);
@@ -199,18 +174,16 @@ class Reader {
     for (const std::string& output : proto.output())
       node.outputs.push_back(output.empty() ? nullptr : scope.values[output]);
     node.input_count = node.inputs.size();
+    std::set<std::string_view> given;
     for (onnx::AttributeProto& attribute : *proto.mutable_attribute()) {
-      require(node.attribute(attribute.name()) == nullptr, "the attribute '", attribute.name(), "' is given twice");
+      require(given.insert(attribute.name()).second, "the attribute '", attribute.name(), "' is given twice");
       if (auto read = read_attribute(attribute, scope)) node.attributes.push_back(std::move(*read));
     }
     std::copy_if(node.attributes.begin(), node.attributes.end(), std::back_inserter(origin.annotations),
                  [](const ir::Attribute& attribute) { return attribute.is_annotation(); });
     proto.clear_attribute();
 
-    if (const auto overloads = functions_.find(origin.op); overloads != functions_.end()) {
-      const auto function = overloads->second.find(join(field_by_number(proto, node_overload)));
-      if (function != overloads->second.end()) return inline_function(*function->second, node, scope);
-    }
+    if (const auto* function = functions_.called_by(proto)) return inline_function(*function, node, scope);
     // PopART imports only the domains of the main graph's nodes, and writes opset 11.
     const auto opset = scope.opsets->find(node.domain);
     node.opset = opset != scope.opsets->end() ? opset->second : node.domain.empty() ? 11 : 1;
@@ -274,32 +247,25 @@ class Reader {
   }
 
   void inline_function(const onnx::FunctionProto& function, const ir::Node& call, const Scope& caller) {
-    require(std::find(calling_.begin(), calling_.end(), &function) == calling_.end(), "the function '", function.name(),
-            "' is recursive: it calls itself");
-    inlined_nodes_ += function.node_size() + 1;
-    require(inlined_nodes_ <= max_inlined_nodes, "the model's functions expand to over ", max_inlined_nodes, " nodes");
     require(std::ssize(call.inputs) <= function.input_size() && std::ssize(call.outputs) <= function.output_size(),
             "it has ", call.inputs.size(), " inputs and ", call.outputs.size(), " outputs, but the function has ",
             function.input_size(), " and ", function.output_size());
     Opsets opsets = read_opsets(function.opset_import());
     opsets.insert(caller.opsets->begin(), caller.opsets->end());
     std::map<std::string, ir::Attribute> arguments;
-    const std::string prefix = (call.name.empty() ? caller.prefix + function.name() : call.name) + "/";
+    const std::string prefix =
+        (call.name.empty() ? caller.prefix + function.name() : call.name).substr(0, longest_prefix) + "/";
     Scope scope{caller.graph, nullptr, prefix, &opsets, &arguments, caller.depth + 1};
 
     for (const ir::Attribute& given : call.attributes) arguments.emplace(given.name, given);
-    for (const std::string& bytes : field_by_number(function, function_attribute_defaults)) {
-      onnx::AttributeProto fallback;
-      require(fallback.ParseFromString(bytes), "a default of the function '", function.name(), "' is damaged");
+    for (onnx::AttributeProto& fallback : defaults_of(function)) {
       if (auto read = read_attribute(fallback, scope)) arguments.emplace(fallback.name(), std::move(*read));
     }
     for (int i = 0; i < function.input_size(); ++i) {
       scope.values[function.input(i)] = i < std::ssize(call.inputs) ? call.inputs[i] : nullptr;
     }
     NodeProtos nodes = function.node();
-    calling_.push_back(&function);
     read_nodes(nodes, scope);
-    calling_.pop_back();
 
     for (int i = 0; i < std::ssize(call.outputs); ++i) {
       Value* output = call.outputs[i];
@@ -314,9 +280,7 @@ class Reader {
   onnx::ModelProto& proto_;
   TensorSource source_;
   std::shared_ptr<ir::Model> model_ = std::make_shared<ir::Model>();
-  std::map<std::string, std::map<std::string, const onnx::FunctionProto*>> functions_;  // by name and overload
-  std::vector<const onnx::FunctionProto*> calling_;
-  int64_t inlined_nodes_ = 0;
+  Functions functions_;
   uint64_t node_count_ = 0;
 };
 
@@ -337,7 +301,31 @@ std::string without_bom(std::string_view chars) {
   return std::string(chars.substr(chars.starts_with("\xEF\xBB\xBF") ? 3 : 0));
 }
 
+/// How deeply brackets nest outside strings and comments. Only newer ONNX libraries have `escapes` in strings.
+int bracket_depth(std::string_view chars, bool escapes) {
+  int depth = 0;
+  int deepest = 0;
+  char awaited = 0;  // the end of a string or a comment
+  for (size_t i = 0; i < chars.size(); ++i) {
+    const char letter = chars[i];
+    if (awaited != 0) {
+      if (letter == awaited) awaited = 0;
+      if (escapes && awaited == '"' && letter == '\\') ++i;
+    } else if (letter == '"' || letter == '#') {
+      awaited = letter == '#' ? '\n' : '"';
+    } else if (letter == '(' || letter == '{') {
+      deepest = std::max(deepest, ++depth);
+    } else if (letter == ')' || letter == '}') {
+      --depth;
+    }
+  }
+  return deepest;
+}
+
 onnx::ModelProto parse_onnx_text(std::string_view chars) {
+  // ONNX's parser recurses without a limit. Within the innermost graph, a type takes a few more levels.
+  constexpr int type_depth = 4;
+  check_nesting(std::max(bracket_depth(chars, false), bracket_depth(chars, true)) - type_depth);
   onnx::ModelProto proto;
   onnx::Common::Status status;
   try {

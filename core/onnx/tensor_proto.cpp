@@ -44,6 +44,8 @@ bool is_within(const fs::path& file, const fs::path& folder) {
 
 /// A hub's cache links the model and its data to files in one other folder, so that folder counts as the model's too.
 fs::path locate_external(const std::string& location, const fs::path& model_file) {
+  // The system would read a name only up to its first NUL.
+  require(location.find('\0') == std::string::npos, "its external data's name has a NUL character");
   const fs::path folder = fs::canonical(fs::absolute(model_file).parent_path());
   fs::path file = (folder / location).lexically_normal();
   std::error_code unresolved;

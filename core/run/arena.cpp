@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/tensor/memory.hpp"
+#include "tenon/sdk/error.hpp"
 
 namespace tenon {
 namespace {
@@ -26,7 +27,9 @@ class FreeList {
       offset = by_offset_.rbegin()->first;
       remove(offset);
     }
-    end_ = offset + bytes;
+    if (__builtin_add_overflow(offset, bytes, &end_) || end_ > INT64_MAX) {
+      fail("out of memory: the graph's values need more bytes than can be counted");
+    }
     return offset;
   }
 

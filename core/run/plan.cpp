@@ -6,6 +6,7 @@
 #include "core/device/device.hpp"
 #include "core/packs/host.hpp"
 #include "core/run/profile.hpp"
+#include "core/support/sanitizer.hpp"
 #include "core/support/text.hpp"
 
 namespace tenon {
@@ -78,12 +79,15 @@ std::vector<Tensor> Plan::run(std::span<const Tensor* const> feeds, uint64_t key
     if (dynamic_[v]) tensors_[v] = *feeds[v];
   }
 
+  if (has_address_sanitizer && program_.device() == nullptr) fenced_ = {arenas.host.raw(), arenas.host.bytes()};
+  set_reachable(fenced_.data(), fenced_.size(), false);
   try {
     run_segments();
   } catch (const Error&) {
     if (program_.device() != nullptr) blame_step(feeds);
     throw;
   }
+  set_reachable(fenced_.data(), fenced_.size(), true);
 
   for (size_t i = 0; i < results.size(); ++i) {
     const int v = program_.outputs[i];
@@ -122,11 +126,11 @@ void Plan::run_steps(size_t first, size_t last) {
   for (Step* step : std::span(steps_).subspan(first, last - first)) {
     const ir::Node& node = step->call.graph_node();
     const auto run_and_wait = [&] {
-      run_step(*step);
+      run_fenced(*step);
       if (program_.device() != nullptr) program_.device()->synchronize();
     };
     within([&] { return describe(step->call); },
-           [&] { profile == nullptr ? run_step(*step) : record(*profile, node, run_and_wait); });
+           [&] { profile == nullptr ? run_fenced(*step) : record(*profile, node, run_and_wait); });
   }
 }
 
@@ -150,6 +154,27 @@ void Plan::blame_step(std::span<const Tensor* const> feeds) {
     run_steps(i, i + 1);
     within([&] { return describe(node); }, [&] { program_.device()->synchronize(); });
   }
+}
+
+/// Under AddressSanitizer, a kernel can reach no more of the arena than its operands, its outputs and its scratch.
+void Plan::run_fenced(Step& step) {
+  if constexpr (!has_address_sanitizer) return run_step(step);
+  const Call& call = step.call;
+  const auto open = [&](bool reachable) {
+    const auto open_part = [&](const void* start, size_t bytes) {
+      if (start >= fenced_.data() && start < fenced_.data() + fenced_.size()) set_reachable(start, bytes, reachable);
+    };
+    for (size_t i = 0; i < call.operands.size(); ++i) {
+      if (call.graph_node().reads(i)) open_part(call.operands[i]->raw(), call.operands[i]->bytes());
+    }
+    for (int i = 0; i < call.output_count; ++i) {
+      if (call.output(i) != nullptr) open_part(call.output(i)->raw(), call.output(i)->bytes());
+    }
+    open_part(call.scratch, step.scratch.bytes);
+  };
+  open(true);
+  run_step(step);
+  open(false);
 }
 
 void Plan::run_step(Step& step) {

@@ -69,6 +69,7 @@ class Plan {
   void run_segments();
   void blame_step(std::span<const Tensor* const> feeds);
   void run_step(Step& step);
+  void run_fenced(Step& step);
   void refresh(Step& step);
   void apply_updates(std::span<const Tensor* const> feeds);
 
@@ -86,6 +87,7 @@ class Plan {
   size_t host_bytes_ = 0;
   size_t device_bytes_ = 0;
   int arena_generation_ = 0;
+  std::span<const std::byte> fenced_;  ///< the arena, if AddressSanitizer keeps each step to its own part of it
   uint64_t key_ = 0;
 };
 

@@ -66,15 +66,13 @@ Program::Program(std::shared_ptr<const ir::Graph> graph, std::shared_ptr<const R
     if (runtime.kernel == nullptr)
       fail(describe(*node), ": no pack has a kernel for the type ", kernel_type(*node),
            node->op->has_kernel("cpu", kernel_type(*node)) ? " and these attributes" : "");
+    std::unordered_map<const ir::Value*, size_t> position;
+    for (size_t i = node->input_count; i < node->inputs.size(); ++i) position.emplace(node->inputs[i], i);
     for (const ir::Attribute& attribute : node->attributes) {
       if (!attribute.body.graph) continue;
       NodeRuntime::Body& body = runtime.bodies[attribute.name];
       body.program = std::make_shared<Program>(attribute.body.graph, registry_, device_);
-      for (ir::Value* outer : attribute.body.captured) {
-        body.captures.push_back(
-            std::find(node->inputs.begin() + node->input_count, node->inputs.end(), ir::current(outer)) -
-            node->inputs.begin());
-      }
+      for (ir::Value* outer : attribute.body.captured) body.captures.push_back(position.at(ir::current(outer)));
     }
   }
   for (const ir::Output& output : graph_->outputs) outputs.push_back(number(output.value));

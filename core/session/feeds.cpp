@@ -17,8 +17,9 @@ void refuse_unknown(const Tensors& given, std::initializer_list<const std::vecto
   for (const std::vector<ValueInfo>* inputs : known) {
     for (const ValueInfo& input : *inputs) names.push_back(input.name);
   }
+  std::sort(names.begin(), names.end());
   for (const auto& [name, tensor] : given) {
-    if (std::find(names.begin(), names.end(), name) == names.end()) {
+    if (!std::binary_search(names.begin(), names.end(), name)) {
       fail("the model has no input '", name, "'", suggest(name, names));
     }
   }

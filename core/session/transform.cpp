@@ -12,14 +12,14 @@ namespace {
 class Resaved : public Compilation {
  public:
   Resaved(const Model& model, const SessionOptions& options, Context::Goal goal,
-          const std::vector<std::string>& wanted = {})
+          const std::set<std::string>& wanted = {})
       : Compilation(*model.ir().graph, make_context(options)), model_(model) {
     refuse_groups(model.ir());
     context.goal = goal;
     context.mixed_precision = false;
     const std::set<const ir::Value*> listed(source.inputs.begin(), source.inputs.end());
     for (const ir::Value* initializer : source.initializers) {
-      const bool is_wanted = std::find(wanted.begin(), wanted.end(), initializer->name) != wanted.end();
+      const bool is_wanted = wanted.contains(initializer->name);
       const bool is_weight = initializer->type.count() > 1 && !is_setting(*initializer);
       if (!floats.contains(initializer->type.dtype()) || !(is_wanted || is_weight || listed.contains(initializer)))
         continue;
@@ -43,9 +43,9 @@ class Resaved : public Compilation {
  private:
   /// Whether an op reads it as a setting, as Resize does its scales.
   bool is_setting(const ir::Value& initializer) const {
-    return std::any_of(initializer.uses.begin(), initializer.uses.end(), [&](const ir::Node* user) {
+    return std::any_of(initializer.uses.begin(), initializer.uses.end(), [&](const ir::Use& use) {
+      const auto [user, i] = use;
       const OpEntry* op = context.registry->find(user->domain, user->op_type, user->opset);
-      const size_t i = std::find(user->inputs.begin(), user->inputs.end(), &initializer) - user->inputs.begin();
       return op != nullptr && i < std::min(user->input_count, op->inputs.size()) &&
              op->inputs[i].has(TENON_PARAM_SETTING);
     });
@@ -67,7 +67,7 @@ Model grad(const Model& model, const std::vector<std::string>& of, const std::ve
            const SessionOptions& options) {
   refuse_repeats(of, "of");
   refuse_repeats(wrt, "wrt");
-  Resaved lowered(model, options, Context::Goal::save, wrt);
+  Resaved lowered(model, options, Context::Goal::save, {wrt.begin(), wrt.end()});
   const auto float_value = [&](const std::string& name, const char* option) {
     ir::Value* value = lowered.find(name, option);
     require(floats.contains(value->type.dtype()), "'", name, "' has the type ", value->type.dtype(),
@@ -93,9 +93,10 @@ Model grad(const Model& model, const std::vector<std::string>& of, const std::ve
     lowered.graph->declarations[name + ".grad"] = {info.type, info.symbols};
   }
   const Values x_gradients = differentiate(lowered.emitter, ys, y_gradients, xs);
+  const std::set<std::string> outputs(of.begin(), of.end());
   for (size_t i = 0; i < xs.size(); ++i) {
     const std::string name = wrt[i] + ".grad";
-    require(std::find(of.begin(), of.end(), wrt[i]) == of.end(), "'", wrt[i], "' cannot be in both of and wrt");
+    require(!outputs.contains(wrt[i]), "'", wrt[i], "' cannot be in both of and wrt");
     lowered.graph->add_output(name, x_gradients[i] != nullptr ? x_gradients[i] : zeros_like(lowered.emitter, xs[i]));
     const ValueInfo info = describe_value(lowered.source, wrt[i], xs[i]->type);
     lowered.graph->declarations[name] = {info.type, info.symbols};

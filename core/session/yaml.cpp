@@ -70,10 +70,15 @@ class TreeBuilder : public YAML::EventHandler {
             " is not supported");
   }
 
+  void charge(size_t bytes, int line) {
+    expanded_bytes_ += bytes;
+    if (expanded_bytes_ <= max_expanded_bytes) return;
+    fail(place(line), ": the values and their aliases expand to more than the limit of ", max_expanded_bytes >> 20,
+         " MiB");
+  }
+
   void charge(const Setting& copied, int line, size_t depth) {
-    expanded_bytes_ += sizeof copied + copied.key.size() + copied.where.size() + copied.text.size();
-    require(expanded_bytes_ <= max_expanded_bytes, place(line), ": aliases expand to more than the limit of ",
-            max_expanded_bytes >> 20, " MiB");
+    charge(sizeof copied + copied.key.size() + copied.where.size() + copied.text.size(), line);
     require(depth < max_depth, place(line), ": values are nested deeper than the limit of ", max_depth);
     for (const Setting& item : copied.items) charge(item, line, depth + 1);
   }
@@ -112,6 +117,7 @@ class TreeBuilder : public YAML::EventHandler {
       return;
     }
     Collection& parent = open_.back();
+    charge(sizeof value + parent.path.size(), line);  // each value's place repeats the keys above it
     if (parent.value.kind == Setting::Kind::list) {
       value.where = place(line, next_path());
       parent.value.items.push_back(std::move(value));

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <system_error>
 
+#include "core/support/sanitizer.hpp"
 #include "tenon/sdk/error.hpp"
 
 namespace tenon {
@@ -50,7 +51,14 @@ MappedFile::MappedFile(const std::filesystem::path& file) {
   if (size == 0) return;
   void* mapped = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, from.number, 0);
   check(mapped != MAP_FAILED, "read", file);
-  owner = std::shared_ptr<void>(mapped, [size](void* start) { munmap(start, size); });
+  // The rest of the last page is mapped too, and reading it is a fault all the same.
+  const size_t tail_start = (size + 7) / 8 * 8;
+  const size_t tail = -tail_start % static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  set_reachable(static_cast<char*>(mapped) + tail_start, tail, false);
+  owner = std::shared_ptr<void>(mapped, [=](void* start) {
+    set_reachable(static_cast<char*>(start) + tail_start, tail, true);
+    munmap(start, size);
+  });
   bytes = {static_cast<const char*>(mapped), size};
 }
 

@@ -8,6 +8,7 @@
 #include <deque>
 #include <mutex>
 
+#include "core/support/sanitizer.hpp"
 #include "tenon/tensor.hpp"
 
 namespace tenon {
@@ -89,6 +90,13 @@ int64_t max_tensor_bytes() {
 }
 
 std::shared_ptr<void> allocate_bytes(size_t bytes) {
+  if (bytes > static_cast<size_t>(max_tensor_bytes())) out_of_memory(bytes);
+  if constexpr (has_address_sanitizer) {
+    // Padding and reuse would hide overruns and stale pointers from it.
+    void* exact = nullptr;
+    if (posix_memalign(&exact, memory_alignment, bytes) != 0) out_of_memory(bytes);
+    return {exact, std::free};
+  }
   if (bytes < large_bytes) {
     // Aligning by hand keeps to malloc's fast path, which aligned_alloc leaves.
     void* block = std::malloc(bytes + memory_alignment);
@@ -96,7 +104,6 @@ std::shared_ptr<void> allocate_bytes(size_t bytes) {
     void* start = static_cast<std::byte*>(block) + -reinterpret_cast<uintptr_t>(block) % memory_alignment;
     return {start, [block](void*) { std::free(block); }};
   }
-  if (bytes > static_cast<size_t>(max_tensor_bytes())) out_of_memory(bytes);
   // Sizes within a sixteenth of each other share blocks; a step is whole pages.
   const size_t step = std::max(std::bit_floor(bytes) / 16, static_cast<size_t>(sysconf(_SC_PAGESIZE)));
   const size_t rounded = (bytes + step - 1) / step * step;

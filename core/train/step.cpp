@@ -1,5 +1,7 @@
 #include "core/train/step.hpp"
 
+#include <unordered_set>
+
 #include "core/compile/differentiate.hpp"
 #include "core/compile/rewrite.hpp"
 #include "core/distributed/buckets.hpp"
@@ -11,6 +13,16 @@
 namespace tenon {
 
 using ir::Value;
+
+namespace {
+
+std::unordered_set<const Value*> updated_variables(const ir::Graph& graph) {
+  std::unordered_set<const Value*> variables;
+  for (const ir::Update& update : graph.updates) variables.insert(update.variable);
+  return variables;
+}
+
+}  // namespace
 
 StepBuilder::StepBuilder(Pass pass, const StepSource& step, const Tensors& batch, TrainingVariables& variables)
     : Compilation(step.graph, step.context), pass_(pass), step_(step), batch_(batch), variables_(variables) {
@@ -57,10 +69,9 @@ StepProgram StepBuilder::build() {
   if (pass_ == Pass::gradients || !context.training) graph->updates.clear();
   rewrite(emitter);
   if (loss_check_ != nullptr) recompute(emitter, step_.recompute, loss_check_);
+  const std::unordered_set<const Value*> updated = updated_variables(*graph);
   std::erase_if(graph->inputs, [&](const Value* input) {
-    const auto updates_it = [&](const ir::Update& update) { return update.variable == input; };
-    return input->uses.empty() && !input->is_result &&
-           std::none_of(graph->updates.begin(), graph->updates.end(), updates_it);
+    return input->uses.empty() && !input->is_result && !updated.contains(input);
   });
   StepProgram made{to_program(true)};
   for (const Value* input : graph->inputs) made.feeds.push_back(held_.contains(input) ? held_.at(input) : nullptr);
@@ -120,8 +131,9 @@ Value* StepBuilder::ones_like(const Value* loss) {
 
 Values StepBuilder::gradients_of(const Values& ys, const Values& y_gradients, const Values& others) {
   Values xs = weights_;
-  for (const ir::Update& update : graph->updates)
-    std::replace(xs.begin(), xs.end(), update.variable, static_cast<Value*>(nullptr));
+  const std::unordered_set<const Value*> updated = updated_variables(*graph);
+  std::replace_if(
+      xs.begin(), xs.end(), [&](const Value* x) { return updated.contains(x); }, nullptr);
   xs.insert(xs.end(), others.begin(), others.end());
   return differentiate(emitter, ys, y_gradients, xs);
 }

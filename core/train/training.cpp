@@ -258,9 +258,9 @@ class TrainingSession::State {
     for (const ir::Node* node : nodes_for_loss(graph, *context.registry, read)) {
       read.insert(read.end(), node->inputs.begin(), node->inputs.end());
     }
-    std::copy_if(model_inputs.begin(), model_inputs.end(), std::back_inserter(inputs), [&](const ValueInfo& input) {
-      return std::find(read.begin(), read.end(), &names.find_source(input.name, "")) != read.end();
-    });
+    const std::set<const ir::Value*> needed(read.begin(), read.end());
+    std::copy_if(model_inputs.begin(), model_inputs.end(), std::back_inserter(inputs),
+                 [&](const ValueInfo& input) { return needed.contains(&names.find_source(input.name, "")); });
     inputs.insert(inputs.end(), targets.begin(), targets.end());
   }
 };
@@ -386,8 +386,14 @@ void TrainingSession::set_state(const Tensors& state) {
   for (const auto& [name, group] : s.weights)
     require(initializers.contains(name), "the saved state lacks the weight '", name, "'");
   require(counters.size() == 2, "the saved state lacks its counters");
-  const auto steps_done = static_cast<int64_t>(scalar_of(counters.at(steps_name)));
-  s.rate_multiplier = scalar_of(counters.at(rate_name));
+  const auto counter = [&](const char* name) {
+    constexpr double largest = 0x1p53;
+    const double number = scalar_of(counters.at(name));
+    require(number >= 0 && number <= largest, "the saved state's ", name, " is ", number, ", which is out of range");
+    return number;
+  };
+  const auto steps_done = static_cast<int64_t>(counter(steps_name));
+  s.rate_multiplier = counter(rate_name);
   s.steps_done = steps_done;
   s.programs.clear();
   s.assign(std::move(initializers));

@@ -2,7 +2,6 @@
 
 #include <zlib.h>
 
-#include <bit>
 #include <cstring>
 #include <optional>
 
@@ -15,36 +14,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-static_assert(std::endian::native == std::endian::little);
-
-Bytes gunzip(const fs::path& file) {
+Tensor gunzip_array(const fs::path& file, DType expected) {
   const std::unique_ptr<gzFile_s, int (*)(gzFile)> stream(gzopen(file.c_str(), "rb"), gzclose);
   require(stream != nullptr, "cannot open it: ", std::string(std::strerror(errno)));
-  constexpr int chunk = 1 << 20;
-  const auto content = std::make_shared<std::string>();
-  for (int got = chunk; got == chunk;) {
-    const size_t size = content->size();
-    // A string that grows holds its old bytes and twice as many new ones.
-    require(std::ssize(*content) < max_tensor_bytes() / 3, "unpacked, it is too large for this machine's memory");
-    content->resize(size + chunk);
-    got = gzread(stream.get(), content->data() + size, chunk);
+  const auto inflate = [&](char* to, size_t bytes) {
+    const size_t length = gzfread(to, 1, bytes, stream.get());
     int status = Z_OK;
     gzerror(stream.get(), &status);
-    require(got >= 0 && status == Z_OK, "the gzip data is damaged or cut short");
-    content->resize(size + got);
-  }
-  return {*content, content};
-}
-
-/// Two zero bytes, a type code, the rank, and then big-endian sizes and elements.
-Tensor parse_idx(const Bytes& file) {
-  static const std::map<int, DType> types = {{0x08, DType::uint8}, {0x09, DType::int8},    {0x0B, DType::int16},
-                                             {0x0C, DType::int32}, {0x0D, DType::float32}, {0x0E, DType::float64}};
-  const std::string_view bytes = file.view;
-  require(bytes.size() >= 4 && bytes[0] == 0 && bytes[1] == 0 && types.contains(bytes[2]),
-          "not an array file; expected .npy, .npz, .safetensors, .pb or IDX");
-  const Tensor sizes = array_in(file.from(4), DType::uint32, {static_cast<uint8_t>(bytes[3])}, true);
-  return array_in(file.from(4 + sizes.bytes()), types.at(bytes[2]), sizes.to_vector<int64_t>(), true);
+    require(status == Z_OK, "the gzip data is damaged or cut short");
+    return length;
+  };
+  return inflate_array(inflate, expected);
 }
 
 std::string extension_of(const fs::path& file) { return lowercase(file.extension().string()); }
@@ -58,20 +38,21 @@ class ArrayFile {
     within([&] { return file_.string(); }, [&] { open(); });
   }
 
-  /// Nothing for a format that holds one array with no name.
+  /// Sorted. Nothing for a format that holds one array with no name.
   const std::optional<std::vector<std::string>>& names() const { return names_; }
 
   /// A file of one array gives it under any name.
   Tensor read(std::string name, const Tensor& like = {}) const {
     if (extension_of(file_) == ".pb") return read_pb(file_, like);
     if (names_ && names_->size() == 1) name = names_->front();
-    if (names_ && std::ranges::count(*names_, name) == 0) {
+    if (names_ && !std::ranges::binary_search(*names_, name)) {
       fail(file_.string(), " has no array '", name, "'", suggest(name, *names_));
     }
     return within([&] { return names_ ? text(file_.string(), ": array '", name, "'") : file_.string(); },
                   [&] {
                     if (names_) return npz_ ? npz_->read(name, like.dtype()) : parsed_.at(name);
-                    return bytes_.view.starts_with("\x93") ? parse_npy(bytes_, like.dtype()) : parse_idx(bytes_);
+                    if (bytes_.view.starts_with("\x1f\x8b")) return gunzip_array(file_, like.dtype());
+                    return array_in(bytes_, parse_header(bytes_.view, like.dtype()));
                   });
   }
 
@@ -86,7 +67,6 @@ class ArrayFile {
       for (const auto& [name, tensor] : parsed_) names_->push_back(name);
       return;
     }
-    if (bytes_.view.starts_with("\x1f\x8b")) bytes_ = gunzip(file_);
     if (bytes_.view.starts_with("PK")) names_ = npz_.emplace(bytes_).names();
   }
 
@@ -114,27 +94,6 @@ Tensors flatten(const Tensors& values) {
 
 }  // namespace
 
-Tensor array_in(const Bytes& data, DType dtype, const Shape& shape, bool big_endian) {
-  const int64_t element = size_of(dtype);
-  Dim bytes = element;
-  for (const int64_t size : shape) {
-    require(size >= 0, "its shape ", shape, " has a negative size");
-    bytes = bytes * size;
-  }
-  require(bytes.raw() <= std::ssize(data.view), "it is cut short: ", dtype, shape, " takes ", bytes, " bytes, and ",
-          data.view.size(), " are there");
-  const bool swaps = big_endian && element > 1;
-  if (!swaps && reinterpret_cast<uintptr_t>(data.view.data()) % element == 0) {
-    return Tensor::wrap(dtype, shape, data.view.data(), data.owner);
-  }
-  Tensor copy(dtype, shape);
-  std::copy_n(reinterpret_cast<const std::byte*>(data.view.data()), copy.bytes(), copy.raw());
-  for (int64_t i = 0; swaps && i < copy.count(); ++i) {
-    std::reverse(copy.raw() + i * element, copy.raw() + (i + 1) * element);
-  }
-  return copy;
-}
-
 Tensors read_arrays(const fs::path& file) {
   const ArrayFile content(file);
   require(content.names().has_value(), file.string(), " holds one array with no name; expected .npz or .safetensors");
@@ -145,6 +104,8 @@ Tensors read_arrays(const fs::path& file) {
 
 Tensors read_arrays(const std::vector<ArraySource>& sources, const std::vector<ValueInfo>& wanted,
                     std::vector<std::string>* names) {
+  std::map<std::string_view, const Tensor*> types;
+  for (const ValueInfo& input : wanted) types.emplace(input.name, &input.type);
   Tensors arrays;
   for (const ArraySource& source : sources) {
     const ArrayFile content(source.file);
@@ -156,10 +117,9 @@ Tensors read_arrays(const std::vector<ArraySource>& sources, const std::vector<V
     }
     for (const std::string& name : offered) {
       if (names != nullptr) names->push_back(name);
-      const auto input = std::ranges::find(wanted, name, &ValueInfo::name);
-      if (input == wanted.end()) continue;
+      if (!types.contains(name)) continue;
       require(!arrays.contains(name), "'", name, "' is given twice, the second time by ", source.file.string());
-      arrays[name] = content.read(name, input->type);
+      arrays[name] = content.read(name, *types[name]);
     }
   }
   return arrays;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -26,11 +27,30 @@ inline std::string_view bytes_of(const Tensor& tensor) {
   return {reinterpret_cast<const char*>(tensor.raw()), tensor.bytes()};
 }
 
-/// The array at the start of `data`, which it shares if the bytes are aligned and little-endian.
-Tensor array_in(const Bytes& data, DType dtype, const Shape& shape, bool big_endian = false);
+/// What a header says of the array that follows it.
+struct StoredArray {
+  /// Where its elements end. A negative size is an error, and so is one that overflows.
+  int64_t end() const;
+
+  size_t offset;  ///< of the elements
+  DType dtype;
+  Shape shape;
+  bool big_endian = false;
+  bool column_major = false;
+};
+
+/// The one way to read an array. It shares the file's bytes if they need no change and are aligned.
+Tensor array_in(const Bytes& file, const StoredArray& stored);
+
+/// Fills a buffer from a compressed stream, and returns its length, which is less only at the end.
+using Inflate = std::function<size_t(char* to, size_t bytes)>;
+/// Takes no more memory than the header, of .npy or IDX, calls for.
+Tensor inflate_array(const Inflate& inflate, DType expected);
 
 /// NumPy saves bfloat16 and the smaller types as raw bytes; those are read as `expected`.
-Tensor parse_npy(const Bytes& file, DType expected = DType::undefined);
+StoredArray parse_npy_header(std::string_view start, DType expected);
+/// Of .npy or IDX.
+StoredArray parse_header(std::string_view start, DType expected);
 /// What comes before the elements.
 std::string npy_header(const Tensor& tensor);
 

@@ -5,25 +5,54 @@
 namespace tenon {
 namespace {
 
-// No file that is read has more than a few levels, and the conversion recurses.
-constexpr int max_depth = 32;
+// No file that is read has more than a few levels. A header with 100,000 arrays takes about 150 MiB.
+constexpr size_t max_depth = 32;
+constexpr size_t max_tree_bytes = size_t{512} << 20;
 
-Setting to_setting(const nlohmann::json& value, const std::string& path, int depth) {
-  require(depth < max_depth, "JSON is nested deeper than the limit of ", max_depth);
-  Setting setting;
-  if (value.is_structured()) {
-    setting.kind = value.is_object() ? Setting::Kind::map : Setting::Kind::list;
-    for (auto item = value.begin(); item != value.end(); ++item) {
-      const std::string key = value.is_object() ? item.key() : "";
-      const std::string item_path = path.empty() || key.empty() ? path + key : text(path, ".", key);
-      setting.items.emplace_back(to_setting(*item, item_path, depth + 1)).key = key;
-    }
-  } else if (!value.is_null()) {
-    setting = value.is_string() ? value.get_ref<const std::string&>() : value.dump();
+/// Builds the tree as the text is read, so that the limits hold before the memory is taken.
+class SettingBuilder : public nlohmann::json_sax<nlohmann::json> {
+ public:
+  bool null() override { return add({}); }
+  bool boolean(bool flag) override { return add(flag); }
+  bool number_integer(int64_t number) override { return add(to_text(number)); }
+  bool number_unsigned(uint64_t number) override { return add(to_text(number)); }
+  bool number_float(double /*number*/, const std::string& written) override { return add(written); }
+  bool string(std::string& chars) override { return add(chars); }
+  bool binary(binary_t& /*bytes*/) override { return false; }
+  bool start_object(size_t /*size*/) override { return add(Setting::map({})); }
+  bool start_array(size_t /*size*/) override { return add(Setting::list({})); }
+  bool end_object() override { return end_array(); }
+  bool end_array() override {
+    open_.pop_back();
+    return true;
   }
-  setting.where = path;
-  return setting;
-}
+  bool key(std::string& name) override {
+    key_ = name;
+    return true;
+  }
+  bool parse_error(size_t /*at*/, const std::string& /*token*/, const nlohmann::json::exception& error) override {
+    fail("not valid JSON: ", error.what());
+  }
+
+  Setting root;
+
+ private:
+  bool add(Setting value) {
+    require(open_.size() < max_depth, "JSON is nested deeper than the limit of ", max_depth);
+    value.key = std::exchange(key_, {});
+    const std::string& path = (open_.empty() ? root : *open_.back()).where;
+    value.where = text(path, path.empty() || value.key.empty() ? "" : ".", value.key);
+    bytes_ += sizeof value + value.where.size();
+    require(bytes_ <= max_tree_bytes, "its JSON takes more than the limit of ", max_tree_bytes >> 20, " MiB to hold");
+    Setting& added = open_.empty() ? root = std::move(value) : open_.back()->items.emplace_back(std::move(value));
+    if (added.kind == Setting::Kind::map || added.kind == Setting::Kind::list) open_.push_back(&added);
+    return true;
+  }
+
+  std::vector<Setting*> open_;
+  std::string key_;
+  size_t bytes_ = 0;
+};
 
 }  // namespace
 
@@ -46,11 +75,9 @@ Json Json::written(std::string text) {
 }
 
 Setting parse_json(std::string_view json) {
-  try {
-    return to_setting(nlohmann::json::parse(json), "", 0);
-  } catch (const nlohmann::json::exception& error) {
-    fail("not valid JSON: ", error.what());
-  }
+  SettingBuilder builder;
+  nlohmann::json::sax_parse(json, &builder);
+  return std::move(builder.root);
 }
 
 }  // namespace tenon

@@ -55,24 +55,6 @@ Shape parse_shape(std::string_view rest) {
   return shape;
 }
 
-Tensor from_column_major(const Tensor& stored) {
-  const Shape& shape = stored.shape();
-  Tensor result(stored.dtype(), shape);
-  const int64_t size = size_of(stored.dtype());
-  const Strides strides = row_major(shape);
-  Shape index = Shape::filled(shape.size(), 0);
-  int64_t to = 0;
-  for (int64_t from = 0; from < stored.count(); ++from) {
-    std::memcpy(result.raw() + to * size, stored.raw() + from * size, size);
-    for (int axis = 0; axis < shape.size(); ++axis) {
-      to += strides[axis];
-      if (++index[axis] < shape[axis]) break;
-      to -= std::exchange(index[axis], 0) * strides[axis];
-    }
-  }
-  return result;
-}
-
 /// libzip's account of a failure.
 struct ZipError : zip_error_t {
   ZipError() { zip_error_init(this); }
@@ -82,23 +64,20 @@ struct ZipError : zip_error_t {
 
 }  // namespace
 
-Tensor parse_npy(const Bytes& file, DType expected) {
-  const std::string_view bytes = file.view;
+StoredArray parse_npy_header(std::string_view bytes, DType expected) {
   require(bytes.size() >= 12 && bytes.starts_with(magic), "not an .npy array, or cut short");
   const int version = bytes[6];
   require(version >= 1 && version <= 3, "the .npy format version is ", version, "; expected 1 to 3");
   const size_t start = version == 1 ? 10 : 12;
   size_t length = 0;
   std::memcpy(&length, &bytes[8], start - 8);
-  require(length <= bytes.size() - start, "the .npy header is cut short");
+  require(length <= bytes.size() - start, "the .npy header is cut short, or too long");
   const std::string_view header = bytes.substr(start, length);
 
   std::string_view descr = value_of(header, "descr");
   descr = descr.substr(0, descr.find_first_of("'\""));
-  const Tensor stored = array_in(file.from(start + length), parse_type(descr, expected),
-                                 parse_shape(value_of(header, "shape")), descr.starts_with('>'));
-  const bool column_major = value_of(header, "fortran_order").starts_with("True");
-  return column_major && stored.rank() > 1 && stored.count() > 0 ? from_column_major(stored) : stored;
+  return {start + length, parse_type(descr, expected), parse_shape(value_of(header, "shape")), descr.starts_with('>'),
+          value_of(header, "fortran_order").starts_with("True")};
 }
 
 std::string npy_header(const Tensor& tensor) {
@@ -137,18 +116,15 @@ std::vector<std::string> NpzReader::names() const {
 }
 
 Tensor NpzReader::read(const std::string& name, DType expected) const {
-  const uint64_t index = entries_.at(name);
-  zip_stat_t stat;
-  const std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> entry(zip_fopen_index(archive_.get(), index, 0), zip_fclose);
-  require(entry && zip_stat_index(archive_.get(), index, 0, &stat) == 0,
-          "the .npz archive is damaged: ", zip_strerror(archive_.get()));
-  const Tensor content(DType::uint8, {static_cast<int64_t>(stat.size)});
-  // libzip compares the checksum when a read reaches past the end.
-  char beyond = 0;
-  const bool whole =
-      zip_fread(entry.get(), content.raw(), stat.size) == content.count() && zip_fread(entry.get(), &beyond, 1) == 0;
-  require(whole, "the .npz archive is damaged: ", zip_file_strerror(entry.get()));
-  return parse_npy({bytes_of(content), content.owner()}, expected);
+  const std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> entry(zip_fopen_index(archive_.get(), entries_.at(name), 0),
+                                                                zip_fclose);
+  if (!entry) fail("the .npz archive is damaged: ", zip_strerror(archive_.get()));
+  const auto inflate = [&](char* to, size_t bytes) {
+    const int64_t length = zip_fread(entry.get(), to, bytes);
+    if (length < 0) fail("the .npz archive is damaged: ", zip_file_strerror(entry.get()));
+    return static_cast<size_t>(length);
+  };
+  return inflate_array(inflate, expected);
 }
 
 void write_npz(const std::filesystem::path& file, const Tensors& arrays) {

@@ -30,7 +30,8 @@ constexpr TypeName type_names[] = {{"BOOL", DType::boolean},
                                    {"F8_E5M2", DType::float8e5m2},
                                    {"F8_E8M0", DType::float8e8m0}};
 
-Tensor parse_entry(const Setting& entry, const Bytes& data) {
+/// `unclaimed` counts the bytes that no array has yet, so that small files cannot stand for many large copies.
+Tensor parse_entry(const Setting& entry, const Bytes& data, int64_t& unclaimed) {
   const std::vector<Setting> offsets = entry["data_offsets"].as_list();
   require(entry["dtype"] && entry["shape"] && offsets.size() == 2, "expected a dtype, a shape and two data_offsets");
   const auto* type = std::ranges::find(type_names, entry["dtype"].as_string(), &TypeName::first);
@@ -41,10 +42,12 @@ Tensor parse_entry(const Setting& entry, const Bytes& data) {
   const int64_t last = offsets[1].as_integer();
   require(first >= 0 && first <= last && last <= std::ssize(data.view), "the file is damaged or cut short: bytes ",
           first, " to ", last, " are not among its ", data.view.size());
-  Tensor tensor = array_in(data.from(first), type->second, shape);
-  require(std::ssize(bytes_of(tensor)) == last - first, "it has ", last - first, " bytes; ", tensor, " takes ",
-          tensor.bytes());
-  return tensor;
+  const StoredArray stored{static_cast<size_t>(first), type->second, shape};
+  require(stored.end() == last, "it has ", last - first, " bytes; ", stored.dtype, shape, " takes ",
+          stored.end() - first);
+  unclaimed -= last - first;
+  require(unclaimed >= 0, "the file is damaged: its arrays overlap");
+  return array_in(data, stored);
 }
 
 }  // namespace
@@ -58,12 +61,13 @@ Safetensors parse_safetensors(const Bytes& file) {
   const Setting header = parse_json(file.view.substr(sizeof length, length));
   const Bytes data = file.from(sizeof length + length);
   Safetensors content;
+  int64_t unclaimed = std::ssize(data.view);
   for (const Setting& entry : header.entries()) {
     if (entry.key == "__metadata__") {
       for (const Setting& item : entry.entries()) content.metadata[item.key] = item.as_string();
     } else {
       content.arrays[entry.key] =
-          within([&] { return text("array '", entry.key, "'"); }, [&] { return parse_entry(entry, data); });
+          within([&] { return text("array '", entry.key, "'"); }, [&] { return parse_entry(entry, data, unclaimed); });
     }
   }
   return content;

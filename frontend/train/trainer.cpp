@@ -184,6 +184,7 @@ class Loop {
     if (checkpoint.metadata.contains("best " + loop_.monitor.metric)) {
       best_ = saved("best " + loop_.monitor.metric).as_real();
       stale_ = saved("validations since the best").as_integer();
+      require(stale_ >= 0 && stale_ <= step_, "the checkpoint counts ", stale_, " validations in ", step_, " steps");
     }
   }
 

@@ -28,6 +28,15 @@ bool is_same_size(Value x, Value result) {
   return std::equal(dims.begin(), dims.end(), whole.begin(), whole.end(), alike);
 }
 
+bool is_read_only_by(Value x, const std::vector<Node>& nodes) {
+  size_t uses = 0;
+  for (const Node& node : nodes) {
+    for (int i = 0; i < node.input_count(); ++i) uses += node.input(i) == x ? 1 : 0;
+  }
+  // Listing the readers takes time in their number, and there may be thousands that each ask.
+  return uses == 1 ? x.used_once() : x.consumers().size() == uses;
+}
+
 /// The ops that end in one result and whose values nothing else reads, with operands before their readers.
 std::vector<Node> gather_links(const Node& last) {
   std::vector<Node> links = {last};
@@ -37,8 +46,7 @@ std::vector<Node> gather_links(const Node& last) {
       const Node producer = x.producer();
       if (links.size() == max_links || !is_link(producer) || is_inside(producer) || !is_same_size(x, last.output(0)))
         continue;
-      const std::vector<Node> readers = x.consumers();
-      if (std::all_of(readers.begin(), readers.end(), is_inside)) links.push_back(producer);
+      if (is_read_only_by(x, links)) links.push_back(producer);
     }
   }
   std::reverse(links.begin(), links.end());

@@ -11,6 +11,7 @@ from support import ROOT, cli
 EXAMPLE = ROOT / "configs/fashion_lstm.yaml"
 
 
+@pytest.mark.unsanitized("its 1,876 steps would take an hour; other tests train the same ops")
 def test_the_example_reaches_86_percent_and_onnxruntime_agrees(tmp_path):
     cli("train", EXAMPLE, cwd=tmp_path)
     output = tmp_path / "runs/fashion_lstm"

@@ -1,4 +1,4 @@
-"""Runs the `tenon` command."""
+"""Finds the build that is tested, and runs its `tenon` command."""
 
 import os
 import subprocess
@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILD = ROOT / "build"
+BUILD = ROOT / os.environ.get("TENON_BUILD", "build")
+SANITIZED = "libclang_rt.asan" in os.environ.get("LD_PRELOAD", "")
 TENON = BUILD / "bin" / "tenon"
+sys.path.insert(0, str(BUILD / "python"))
 
 
 def cli(*arguments, status=0, **options):

@@ -60,6 +60,12 @@ def test_npy_layouts(echo, tmp_path, shape, order, version):
     assert_close(echo(x, "x0=in.npy"), x, 0)
 
 
+def test_any_byte_but_zero_is_true(echo):
+    x = np.uint8([0, 1, 2, 255]).view(bool)
+    np.save("in.npy", x)
+    assert_close(echo(x, "in.npy").view(np.uint8), np.uint8([0, 1, 1, 1]))
+
+
 def test_types_that_numpy_saves_as_raw_bytes(echo):
     x = random(5, dtype=ml_dtypes.bfloat16)
     np.save("in.npy", x)

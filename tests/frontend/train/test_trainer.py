@@ -103,6 +103,7 @@ def test_large_batches_of_each_type(project, dtype):
     assert_trained(project, alone(cut(project.samples, 4001)))
 
 
+@pytest.mark.unsanitized("the sanitizer cannot start under a limit on memory")
 def test_npy_data_is_not_read_whole(project):
     """Of a sparse file of 4 GB, under a limit of 1 GB on the heap."""
     np.lib.format.open_memmap(project.folder / "x.npy", "w+", np.float32, (1_000_000, 1000))
