@@ -11,6 +11,7 @@ namespace {
 
 // The format's own limit.
 constexpr uint64_t max_header_bytes = 100'000'000;
+constexpr const char* metadata_key = "__metadata__";
 
 using TypeName = std::pair<std::string_view, DType>;
 constexpr TypeName type_names[] = {{"BOOL", DType::boolean},
@@ -28,6 +29,8 @@ constexpr TypeName type_names[] = {{"BOOL", DType::boolean},
                                    {"F64", DType::float64},
                                    {"F8_E4M3", DType::float8e4m3fn},
                                    {"F8_E5M2", DType::float8e5m2},
+                                   {"F8_E4M3FNUZ", DType::float8e4m3fnuz},
+                                   {"F8_E5M2FNUZ", DType::float8e5m2fnuz},
                                    {"F8_E8M0", DType::float8e8m0}};
 
 /// `unclaimed` counts the bytes that no array has yet, so that small files cannot stand for many large copies.
@@ -63,9 +66,10 @@ Safetensors parse_safetensors(const Bytes& file) {
   Safetensors content;
   int64_t unclaimed = std::ssize(data.view);
   for (const Setting& entry : header.entries()) {
-    if (entry.key == "__metadata__") {
+    if (entry.key == metadata_key) {
       for (const Setting& item : entry.entries()) content.metadata[item.key] = item.as_string();
     } else {
+      require(!content.arrays.contains(entry.key), "the file is damaged: it has two arrays named '", entry.key, "'");
       content.arrays[entry.key] =
           within([&] { return text("array '", entry.key, "'"); }, [&] { return parse_entry(entry, data, unclaimed); });
     }
@@ -76,7 +80,7 @@ Safetensors parse_safetensors(const Bytes& file) {
 void write_safetensors(const std::filesystem::path& file, const Safetensors& content) {
   Json::Members header;
   if (!content.metadata.empty()) {
-    header.emplace_back("__metadata__", Json::object({content.metadata.begin(), content.metadata.end()}));
+    header.emplace_back(metadata_key, Json::object({content.metadata.begin(), content.metadata.end()}));
   }
   std::vector<std::string_view> parts(2);
   size_t offset = 0;
@@ -86,6 +90,7 @@ void write_safetensors(const std::filesystem::path& file, const Safetensors& con
       if (size_of(tensor.dtype()) != size) continue;
       const auto* type = std::ranges::find(type_names, tensor.dtype(), &TypeName::second);
       require(type != std::end(type_names), file.string(), " cannot hold '", name, "', which is ", tensor.dtype());
+      require(name != metadata_key, file.string(), " cannot hold '", name, "': the format keeps that name for itself");
       header.emplace_back(name,
                           Json::object({{"dtype", type->first},
                                         {"shape", Json::array(tensor.shape())},

@@ -11,6 +11,7 @@
 #include <list>
 #include <map>
 #include <thread>
+#include <utility>
 
 #include "plugins/collectives/watchdog.hpp"
 
@@ -275,7 +276,9 @@ class World {
         finish_background();
         const std::lock_guard lock(mpi_mutex_);
         agree({"its end", {1, place.replicas}, DType::undefined, 0}, 0, all);
-        posted_.clear();
+        // A send that no one has received must be given up, and MPI may read its buffer until the end.
+        std::list<Posted> undelivered = std::exchange(posted_, {});
+        for (Posted& message : undelivered) MPI_Request_free(&message.request);
         MPI_Finalize();
         return;
       }

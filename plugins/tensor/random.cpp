@@ -129,8 +129,8 @@ Op like_its_input(const Op& op, TypeSet input_types, uint32_t input_flags, TypeS
       .gradient(zero_gradient);
 }
 
-void normal(const Op& op) { op.attribute("mean", 0.0F).attribute("scale", 1.0F).kernel(any_type, run_normal); }
-void uniform(const Op& op) { op.attribute("low", 0.0F).attribute("high", 1.0F).kernel(any_type, run_uniform); }
+Op normal(const Op& op) { return op.attribute("mean", 0.0F).attribute("scale", 1.0F).kernel(any_type, run_normal); }
+Op uniform(const Op& op) { return op.attribute("low", 0.0F).attribute("high", 1.0F).kernel(any_type, run_uniform); }
 
 }  // namespace
 

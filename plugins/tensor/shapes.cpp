@@ -124,8 +124,8 @@ void infer_unsqueeze(Infer& c) {
 }
 
 /// Completes an op whose output is its first input under another shape.
-void reshapes(const Op& op, void (*infer)(Infer&)) {
-  op.type("T", any_type)
+Op reshapes(const Op& op, void (*infer)(Infer&)) {
+  return op.type("T", any_type)
       .shape(infer)
       .gradient([](Gradient& g) { g.set(0, reshape(g.output_grad(0), shape_of(g.input(0)))); })
       .kernel(any_type, view_input);

@@ -24,7 +24,7 @@ const Library& clblast() {
 void check(cl_int status, const char* function) {
   const bool exhausted = status == CL_MEM_OBJECT_ALLOCATION_FAILURE || status == CL_OUT_OF_RESOURCES;
   require(status == CL_SUCCESS, function, " failed with the status ", status,
-          exhausted ? ": the device is out of memory" : "");
+          exhausted ? ": the device is out of memory or of other resources" : "");
 }
 
 /// Calls a function that returns an object, and gives its status through its last parameter.
@@ -109,8 +109,11 @@ class Device {
     const char* start = source.c_str();
     Owned<cl_program> made CL_OWNED(CL_CREATE(clCreateProgramWithSource, context, 1, &start, nullptr),
                                     clReleaseProgram);
-    const cl_int status =
-        TENON_IMPORT(opencl, clBuildProgram)(made.get(), 1, &id, "-cl-std=CL1.2 -w", nullptr, nullptr);
+    // Unless asked, OpenCL lets a float32 quotient be 2.5 ulp off, so that Floor(6 / 3) could be 1.
+    const bool rounds =
+        (info<cl_device_fp_config>(CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT) != 0;
+    const std::string options = text("-cl-std=CL1.2 -w", rounds ? " -cl-fp32-correctly-rounded-divide-sqrt" : "");
+    const cl_int status = TENON_IMPORT(opencl, clBuildProgram)(made.get(), 1, &id, options.c_str(), nullptr, nullptr);
     if (status == CL_SUCCESS) return made.release();
     size_t length = 0;
     CL(clGetProgramBuildInfo, made.get(), id, CL_PROGRAM_BUILD_LOG, 0, nullptr, &length);
@@ -192,6 +195,12 @@ class OpenClStream final : public Stream {
   void* load(const KernelSource& kernel, DType type) override {
     cl_program program = device_.program(kernel.file, type);
     kernels_.push_back(CL_OWNED(CL_CREATE(clCreateKernel, program, kernel.name.c_str()), clReleaseKernel));
+    // A kernel that takes many registers may allow fewer items than its device does.
+    size_t group = 0;
+    CL(clGetKernelWorkGroupInfo, kernels_.back().get(), device_.id, CL_KERNEL_WORK_GROUP_SIZE, sizeof group, &group,
+       nullptr);
+    require(group >= GROUP, "the device runs the kernel ", kernel.name, " in work-groups of up to ", group,
+            " items, but it needs ", +GROUP);
     return kernels_.back().get();
   }
 

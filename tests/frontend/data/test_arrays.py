@@ -124,6 +124,13 @@ def test_files_that_are_cut_short(echo, tmp_path, name):
         assert name in echo(x, f"x0={name}", status=1)
 
 
+def test_a_safetensors_file_names_each_array_once(echo, tmp_path):
+    entries = (f'"x0": {{"dtype": "F32", "shape": [1], "data_offsets": [{at}, {at + 4}]}}' for at in (0, 4))
+    header = f"{{{', '.join(entries)}}}".encode()
+    (tmp_path / "in.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
+    assert "two arrays named 'x0'" in echo(random(1), "in.safetensors", status=1)
+
+
 def test_a_flipped_bit_in_an_npz(echo, tmp_path):
     x = random(200)
     np.savez("in.npz", x0=x)
