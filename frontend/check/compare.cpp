@@ -1,5 +1,6 @@
 #include "frontend/check/compare.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "frontend/data/formats.hpp"
@@ -33,8 +34,9 @@ void require_close(const std::string& name, const Tensor& got, const Tensor& wan
   }
 }
 
-Tolerance rounding_of(const Tensor& wanted) {
-  const DType dtype = wanted.dtype();
+Tolerance rounding_of(const Tensor& wanted, const std::vector<Tensor>& inputs) {
+  const bool has_float32 = std::ranges::find(inputs, DType::float32, &Tensor::dtype) != inputs.end();
+  const DType dtype = wanted.dtype() == DType::float64 && has_float32 ? DType::float32 : wanted.dtype();
   const double relative = dtype == DType::float64 ? 1e-9 : dtype == DType::float32 ? 1e-4 : 3e-2;
   // The error of a sum grows with its terms, for which the largest element stands.
   double largest = 1;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "tenon/tensor.hpp"
 
@@ -15,7 +16,7 @@ struct Tolerance {
 /// Floats agree within the tolerance, and all else exactly. The error starts with `name`.
 void require_close(const std::string& name, const Tensor& got, const Tensor& wanted, Tolerance tolerance);
 
-/// What two right ways of computing `wanted` may differ by.
-Tolerance rounding_of(const Tensor& wanted);
+/// What two right ways of computing `wanted` from `inputs` may differ by.
+Tolerance rounding_of(const Tensor& wanted, const std::vector<Tensor>& inputs);
 
 }  // namespace tenon

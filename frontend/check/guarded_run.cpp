@@ -170,7 +170,7 @@ class Trial {
       if (!is_judged(i)) continue;
       const Tensor reference = wanted[i].on(nullptr);
       or_fault(otherwise,
-               [&] { require_close(output_name(i), got[i].on(nullptr), reference, rounding_of(reference)); });
+               [&] { require_close(output_name(i), got[i].on(nullptr), reference, rounding_of(reference, inputs_)); });
     }
   }
 

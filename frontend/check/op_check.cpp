@@ -156,7 +156,8 @@ class SampleCheck {
     or_fault(text(way.backward ? "the gradient" : "the result", " is not the same ", how), [&] {
       const Results got = compute();
       for (size_t i = 0; i < wanted.size(); ++i)
-        require_close(text(way.backward ? "gradient " : "output ", i), got[i], wanted[i], rounding_of(wanted[i]));
+        require_close(text(way.backward ? "gradient " : "output ", i), got[i], wanted[i],
+                      rounding_of(wanted[i], sample_.inputs));
     });
   }
 

@@ -136,7 +136,7 @@ class BackwardSweep : Sweep<T> {
     zero(w_grad, cell_.gates(), layer.inputs);
     zero(r_grad, cell_.gates(), layer.hidden);
     zero(b_grad, 2 * cell_.gates(), 1);
-    zero(p_grad, 3, 1);
+    if (cell_.peepholes) zero(p_grad, 3, 1);
   }
 
   /// Restores what the tape lacks of a segment, from its checkpoint.

@@ -91,7 +91,7 @@ void backward_shape(Infer& c) {
   c.set(b_grad, {directions, c.dims(r_input, "R", 3)[1] * 2});
   c.set(initial_h_grad, shapes.state);
   c.set(initial_c_grad, kind == CellKind::lstm ? shapes.state : Dims{0});
-  c.set(p_grad, {directions, hidden * 3});
+  c.set(p_grad, {directions, c.input(p_input) ? hidden * 3 : Dim(0)});
 }
 
 void recurrent_gradient(Gradient& g) {
@@ -238,7 +238,8 @@ TENON_OPS(pack) {
       .output("packed", "T")
       .shape(pack_shape)
       .kernel<float>(pack_kernel<float>)
-      .kernel<double>(pack_kernel<double>);
+      .kernel<double>(pack_kernel<double>)
+      .example("[1, 76, 4], [1, 76, 19], [1, 152]");
 }
 
 }  // namespace tenon

@@ -40,6 +40,9 @@ FAULTS = {
     "extends_nothing": "extends com.test.Sqare-1, which no pack defines",
 }
 
+# The float inputs of these are settings or give only a shape, or the output is no float.
+NO_SLOPES = "Bernoulli DequantizeLinear MelWeightMatrix QuantizeLinear RandomNormalLike RandomUniformLike Range".split()
+
 
 def check_faulty(fault, *arguments, **options):
     return check_pack(FAULTY, *arguments, env=os.environ | {"TENON_TEST_FAULT": fault}, **options)
@@ -80,7 +83,5 @@ def test_a_file_that_is_no_pack(tmp_path):
 
 @pytest.mark.parametrize("pack", sorted((BUILD / "lib/tenon/plugins").glob("*.so")), ids=lambda file: file.stem)
 def test_first_party_packs_pass(pack):
-    report = check_pack(pack)
-    # Some types of a device's kernels are reached only in whole models.
-    if pack.stem not in ("tenon_opencl", "tenon_cuda"):
-        assert [part for part in report["not_checked"] if re.search("the cpu kernel|^[^.]*: the gradient", part)] == []
+    unchecked = [part for part in check_pack(pack)["not_checked"] if part.partition("-")[0] not in NO_SLOPES]
+    assert [part for part in unchecked if re.search("the (cpu|opencl) kernel|^[^.]*: the gradient", part)] == []
