@@ -159,8 +159,8 @@ class Trial {
     };
     for (int64_t i = 0; i < first.count(); ++i) {
       if (holds(first, i, poisons[0]) && holds(second, i, poisons[1])) {
-        throw Fault(
-            text("leaves element ", i, " of ", output_name(output), " unwritten, which is inferred as ", first));
+        throw Fault(text("leaves element ", i, " of ", output_name(output),
+                         " unwritten, or only adds to it; it is inferred as ", first));
       }
     }
   }

@@ -18,6 +18,8 @@ namespace {
 using Results = std::vector<Tensor>;
 
 constexpr int64_t large_count = 50'000;
+/// Some ops square the size of a large guess.
+constexpr int64_t most_elements_made = 1'000'000;
 
 /// One way to compile and run a sample.
 struct Way {
@@ -48,7 +50,11 @@ class SampleCheck {
   bool run_forward() {
     // An expansion can refuse only the sizes that it knows.
     std::vector<Tensor> feeds;
-    compile(subject_.on_cpu, {.fixed = true}, feeds);
+    const std::shared_ptr<Program> fixed = compile(subject_.on_cpu, {.fixed = true}, feeds);
+    for (const ir::Value* value : fixed->values) {
+      require(!value->type.has_shape() || value->type.count() <= most_elements_made, "it makes ", value->type,
+              ", which is too large to check");
+    }
     try {
       compile(subject_.on_cpu, {}, feeds);
     } catch (const Error&) {
@@ -70,6 +76,8 @@ class SampleCheck {
     compare_ways({.backward = true}, *gradients);
   }
 
+  bool has_run_kernel = false;  ///< of the pack's
+
  private:
   bool has_gradient(size_t input) const {
     const Tensor& x = sample_.inputs[input];
@@ -81,12 +89,14 @@ class SampleCheck {
     if (&rule == &op.rules[TENON_RULE_EXPANSION]) applied_.insert(rule_part(op, TENON_RULE_EXPANSION));
     for (const RewriteEntry& rewrite : subject_.pack.rewrites) {
       if (&rule == &rewrite.rule) applied_.insert(rewrite_part(rewrite));
+      is_rewritten_ = is_rewritten_ || &rule == &rewrite.rule;
     }
   }
 
   /// Also gives the program's feeds.
   std::shared_ptr<Program> compile(Context context, const Way& way, std::vector<Tensor>& feeds) {
     applied_.clear();
+    is_rewritten_ = false;
     const std::shared_ptr<ir::Graph> source = ir::clone(*sample_.graph);
     for (size_t i = 0; i < sample_.inputs.size(); ++i) {
       const Tensor& given = sample_.inputs[i];
@@ -144,6 +154,7 @@ class SampleCheck {
   Results run(const Program& program, const std::vector<Tensor>& feeds) {
     const auto has_run = [&](const OpEntry& op, const KernelEntry& kernel) {
       findings_.checked(kernel_part(op, kernel));
+      has_run_kernel = true;
     };
     Results results = run_guarded(program, feeds, subject_.pack, has_run);
     for (const std::string& part : applied_) findings_.checked(part);
@@ -197,7 +208,7 @@ class SampleCheck {
           const auto is_watched = [&](const Program::Instruction& step) {
             return step.runtime->kernel->pack == &subject_.pack;
           };
-          if (std::ranges::none_of(program->instructions, is_watched)) return wanted;
+          if (!is_rewritten_ && std::ranges::none_of(program->instructions, is_watched)) return wanted;
           Results results = run(*program, feeds);
           // A device's random numbers are its own.
           return op_.has(TENON_OP_RANDOM) ? wanted : results;
@@ -244,19 +255,24 @@ class SampleCheck {
   Findings& findings_;
   Random random_;
   std::set<std::string> applied_;  ///< the expansions and rewrites of the last compilation
+  bool is_rewritten_ = false;      ///< by the pack, in the last compilation
   std::set<std::string> gradient_rules_;
   bool needs_sizes_ = false;  ///< the op refuses a model that leaves them open
   Results outputs_;
   Results seeds_;  ///< by output: its gradient, or no data
 };
 
-/// Checks the first of the alternatives that the op takes with finite results, for each type. Gives the op's first
-/// refusal if it takes none.
-std::string check_example(const Subject& subject, const OpEntry& op, const std::vector<std::string>& alternatives,
-                          Scope scope, Findings& findings) {
+struct Outcome {
+  std::string refusal;  ///< the op's first, if it takes no sample
+  bool has_run_kernel = false;
+};
+
+/// Checks the first of the alternatives that the op takes with finite results, for each type.
+Outcome check_example(const Subject& subject, const OpEntry& op, const std::vector<std::string>& alternatives,
+                      Scope scope, Findings& findings) {
   std::set<std::string> tried;
   std::string refusal;
-  bool is_taken = false;
+  std::optional<Outcome> taken;
   for (const DType dtype : types_to_try(op)) {
     for (const std::string& example : alternatives) {
       try {
@@ -268,16 +284,17 @@ std::string check_example(const Subject& subject, const OpEntry& op, const std::
         findings.trying(text(versioned_name(op), " on ", sample.label));
         SampleCheck check(subject, op, std::move(sample), findings);
         if (!check.run_forward() && &example != &alternatives.back()) continue;
-        is_taken = true;
+        if (!taken) taken.emplace();
         check.check_all({scope.cpu, scope.slopes && !is_large});
-        if (is_large) return "";
+        taken->has_run_kernel |= check.has_run_kernel;
+        if (is_large) return *taken;
         break;
       } catch (const Error& error) {
         if (refusal.empty()) refusal = error.what();
       }
     }
   }
-  return is_taken ? "" : refusal;
+  return taken.value_or(Outcome{refusal});
 }
 
 }  // namespace
@@ -296,7 +313,7 @@ std::string rule_part(const OpEntry& op, int kind) {
 std::string rewrite_part(const RewriteEntry& rewrite) { return "the rewrite '" + rewrite.name + "'"; }
 
 void check_op(const Subject& subject, const OpEntry& op, bool devices_only, Findings& findings) {
-  std::vector<std::vector<std::string>> guesses = guess_examples(op);
+  std::vector<std::vector<std::string>> guesses = guess_examples(op, false);
   // What suits one version of an op may suit the others.
   for (const auto& [since, version] : subject.on_cpu.registry->ops().at(qualified(op.domain, op.op_type))) {
     for (const std::string& example : version.examples) {
@@ -306,12 +323,16 @@ void check_op(const Subject& subject, const OpEntry& op, bool devices_only, Find
   try {
     for (const std::string& example : op.examples) {
       findings.trying(text(versioned_name(op), " on ", example));
-      const std::string refusal = check_example(subject, op, {example}, {!devices_only, true}, findings);
+      const std::string refusal = check_example(subject, op, {example}, {!devices_only, true}, findings).refusal;
       if (!refusal.empty() && !devices_only) throw Fault("the example does not run: " + refusal);
     }
     // A guess may be outside what an op defines, as repeated indices are for a scatter.
     const Scope scope = {!devices_only, op.examples.empty()};
+    bool has_run_kernel = false;
     for (const std::vector<std::string>& alternatives : guesses)
+      has_run_kernel |= check_example(subject, op, alternatives, scope, findings).has_run_kernel;
+    if (!has_run_kernel) return;
+    for (const std::vector<std::string>& alternatives : guess_examples(op, true))
       check_example(subject, op, alternatives, scope, findings);
   } catch (const Fault& fault) {
     findings.fault(fault.what());

@@ -197,9 +197,10 @@ Sample make_sample(const OpEntry& op, const std::string& example, DType dtype) {
   return example.starts_with('(') ? graph_sample(op, example, random) : node_sample(op, example, dtype, random);
 }
 
-std::vector<std::vector<std::string>> guess_examples(const OpEntry& op) {
-  // Odd sizes leave a remainder after whole vectors, and the largest is worth two threads to most kernels.
-  const char* const shapes[] = {"[4, 4]", "[2, 3, 37]", "[2, 4, 5, 6]", "[7]", "[]", "[0, 3]", "[67, 1031]"};
+std::vector<std::vector<std::string>> guess_examples(const OpEntry& op, bool large) {
+  // Odd sizes leave a remainder after whole vectors.
+  std::vector<const char*> shapes = {"[4, 4]", "[2, 3, 37]", "[2, 4, 5, 6]", "[7]", "[]", "[0, 3]"};
+  if (large) shapes = {"[67, 1031]"};
   const char* const ranges[] = {" in -1..1", " in 0.1..0.9", " in 1.1..2"};
   std::vector<std::vector<std::string>> guesses;
   const auto guess = [&](const char* shape, const char* other_shape, size_t outputs) {

@@ -30,7 +30,7 @@ std::vector<DType> types_to_try(const OpEntry& op);
 Sample make_sample(const OpEntry& op, const std::string& example, DType dtype);
 
 /// Examples that follow from the schema alone, and of which the op may refuse any. Each inner list has one set of
-/// shapes, with ever narrower ranges of values.
-std::vector<std::vector<std::string>> guess_examples(const OpEntry& op);
+/// shapes, with ever narrower ranges of values. The `large` ones are worth two threads to most kernels.
+std::vector<std::vector<std::string>> guess_examples(const OpEntry& op, bool large);
 
 }  // namespace tenon::checking

@@ -40,7 +40,7 @@ void infer(Infer& c) {
 
 Run prepare(Prepare& p) {
   const Scratch<float> scratch = p.scratch<float>(16);
-  p.may_overwrite(0, 0);
+  if (!is("threads")) p.may_overwrite(0, 0);
   return [scratch](Call& call) {
     if (is("crash")) std::abort();
     if (is("exit")) _exit(0);
@@ -50,9 +50,10 @@ Run prepare(Prepare& p) {
     auto* x = const_cast<float*>(call.in<float>(0));
     float* y = call.out<float>(0);
     if (is("in_place")) std::fill_n(y, count, 0);
+    const bool accumulates = is("accumulates");
     parallel_for(is("unwritten") ? count - 1 : count, 1 << 20, [&](int64_t begin, int64_t end) {
       const float* from = is("threads") ? x : x + begin;
-      for (int64_t i = begin; i < end; ++i, ++from) y[i] = *from * *from + (is("accumulates") ? y[i] : 0);
+      for (int64_t i = begin; i < end; ++i, ++from) y[i] = *from * *from + (accumulates ? y[i] : 0);
     });
     if (is("overrun")) y[count] = 0;
     if (is("underrun")) y[-1] = 0;
@@ -89,7 +90,9 @@ TENON_OPS(pack) {
                     .kernel<float>(run_on_device, "faulty");
   if (is("example")) op.example("int64[2]");
   if (is("needs_example")) op.required<int>("version");
-  if (is("rewrite")) pack.rewrite("drop", "com.test.Square", Stage::fuse, [](Rule& r) { return r.input(0); });
+  const auto drop = [](Rule& r) { return r.input(0); };
+  if (is("rewrite")) pack.rewrite("drop", "com.test.Square", Stage::simplify, drop);
+  if (is("device_rewrite")) pack.rewrite("drop", "com.test.Square", Stage::fuse, drop);
   if (is("override")) pack.extend("", "Neg", onnx_opset).kernel<float>(view_input);
   if (is("extends_nothing")) pack.extend("com.test", "Sqare", 1).kernel<float>(view_input);
 }

@@ -20,11 +20,11 @@ FAULTS = {
     "scratch_overrun": "writes past the end of its scratch memory",
     "writes_input": "writes into the input x",
     "unwritten": "leaves element 15 of the output y unwritten",
-    "accumulates": "reads memory that it has not been given or has not written",
+    "accumulates": "or only adds to it",
     "reads_past": "reads memory that it has not been given",
     "in_place": "is wrong when the output y takes the place of the input x",
     "threads": "not the same on two threads",
-    "shape_too_large": "leaves element 16 of the output y unwritten, which is inferred as float32[5, 4]",
+    "shape_too_large": "element 16 of the output y unwritten, or only adds to it; it is inferred as float32[5, 4]",
     "shape_too_small": "writes past the end of the output y",
     "shape_guessed": "the shape rule of com.test.Square, given sizes that are not known yet, infers float32[1, ?]",
     "shape_symbols": "a wrong equality of sizes; it is float32[2, 3, 37]",
@@ -35,6 +35,7 @@ FAULTS = {
     "rewrite": "not the same with fixed shapes and the rewrites",
     "override": "Neg-6 on [4, 4] in -1..1 (float32): the result is not the same as without this pack",
     "device": "not the same on faulty as on the CPU",
+    "device_rewrite": "not the same on faulty as on the CPU",
     "device_overrun": "the faulty kernel of com.test.Square writes past the end",
     "example": "the example does not run",
     "extends_nothing": "extends com.test.Sqare-1, which no pack defines",
@@ -50,8 +51,10 @@ def check_faulty(fault, *arguments, **options):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_kind_of_fault_is_found(fault):
-    (found,) = check_faulty(fault, *(["--timeout=2"] if fault == "hang" else []), status=1)["faults"]
-    assert FAULTS[fault] in found
+    found = check_faulty(fault, *(["--timeout=2"] if fault == "hang" else []), status=1)["faults"]
+    assert any(FAULTS[fault] in message for message in found), found
+    # Other ops expand into the one that is overridden.
+    assert len(found) == 1 or fault == "override"
 
 
 def test_without_its_fault_all_of_that_pack_is_checked():
@@ -61,7 +64,7 @@ def test_without_its_fault_all_of_that_pack_is_checked():
 
 def test_it_says_what_it_could_not_check():
     assert check_faulty("absent_device")["not_checked"] == [
-        "the kernels for faulty (the device faulty: it is unplugged)"
+        "the kernels for faulty (the device 'faulty': it is unplugged)"
     ]
     done = cli("pack", "check", FAULTY, env=os.environ | {"TENON_TEST_FAULT": "needs_example"})
     assert "add an example" in done.stdout and "com.test.Square-1: the gradient" in done.stdout
