@@ -29,12 +29,11 @@ bool is_same_size(Value x, Value result) {
 }
 
 bool is_read_only_by(Value x, const std::vector<Node>& nodes) {
-  size_t uses = 0;
+  int uses = 0;
   for (const Node& node : nodes) {
     for (int i = 0; i < node.input_count(); ++i) uses += node.input(i) == x ? 1 : 0;
   }
-  // Listing the readers takes time in their number, and there may be thousands that each ask.
-  return uses == 1 ? x.used_once() : x.consumers().size() == uses;
+  return x.use_count() == uses;
 }
 
 /// The ops that end in one result and whose values nothing else reads, with operands before their readers.
@@ -70,9 +69,10 @@ bool joins_later_chain(const Node& node) {
 }
 
 Values fuse_chain(Rule& r) {
-  if (r.device() != "cpu" || !is_link(r) || joins_later_chain(r)) return {};
+  if (r.device() != "cpu" || !is_link(r)) return {};
   const std::vector<Node> links = gather_links(r);
-  if (links.size() == 1) return {};
+  // A full chain does not wait, or a long run would lose only its last ops in each of the host's sweeps.
+  if (links.size() == 1 || (links.size() < max_links && joins_later_chain(r))) return {};
 
   Values inputs;
   Values results;

@@ -3,7 +3,7 @@
 #include <new>
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming): the sanitizer's name
-extern "C" const char* __asan_default_options() { return "allocator_may_return_null=1:max_allocation_size_mb=16"; }
+extern "C" const char* __asan_default_options() { return "allocator_may_return_null=1:max_allocation_size_mb=32"; }
 
 // The sanitizer's own operator ends the process instead of throwing.
 void* operator new(std::size_t bytes) {

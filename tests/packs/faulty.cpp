@@ -79,15 +79,18 @@ void gradient(Gradient& g) {
 
 TENON_OPS(pack) {
   if (is("crash_on_loading")) std::abort();
-  pack.device<Stream>("faulty");
   const Op op = pack.op("com.test", "Square", 1)
                     .input("x", DType::float32)
                     .output("y", DType::float32)
                     .shape(infer)
                     .gradient(gradient)
                     .expansion([](Rule& r) { return r.input(0) * (is("expansion") ? -r.input(0) : r.input(0)); })
-                    .kernel<float>(prepare)
-                    .kernel<float>(run_on_device, "faulty");
+                    .kernel<float>(prepare);
+  // With a device, the checker tries every other pack's ops too, which takes longer.
+  if (is("") || is("device") || is("device_overrun") || is("device_rewrite") || is("absent_device")) {
+    pack.device<Stream>("faulty");
+    op.kernel<float>(run_on_device, "faulty");
+  }
   if (is("example")) op.example("int64[2]");
   if (is("needs_example")) op.required<int>("version");
   const auto drop = [](Rule& r) { return r.input(0); };

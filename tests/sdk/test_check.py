@@ -51,10 +51,8 @@ def check_faulty(fault, *arguments, **options):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_kind_of_fault_is_found(fault):
-    found = check_faulty(fault, *(["--timeout=2"] if fault == "hang" else []), status=1)["faults"]
-    assert any(FAULTS[fault] in message for message in found), found
-    # Other ops expand into the one that is overridden.
-    assert len(found) == 1 or fault == "override"
+    (found,) = check_faulty(fault, *(["--timeout=2"] if fault == "hang" else []), status=1)["faults"]
+    assert FAULTS[fault] in found
 
 
 def test_without_its_fault_all_of_that_pack_is_checked():

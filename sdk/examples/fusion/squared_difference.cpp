@@ -16,7 +16,7 @@ static void squared_difference(Call& call) {
 static Values fuse(Rule& mul) {
   const Value difference = mul.input(0);
   const Node sub = difference.producer("Sub");
-  if (!sub || mul.input(1) != difference || difference.consumers().size() != 2) return {};
+  if (!sub || mul.input(1) != difference || difference.use_count() != 2) return {};
   if (difference.dtype() != DType::float32 || sub.input(0).dims() != sub.input(1).dims()) return {};
   return emit("com.acme.SquaredDifference", sub.inputs());
 }

@@ -153,7 +153,9 @@ def test_random_graphs(seed, capfd):
     assert_same(case.run(optimize=True), plain)
     seeds = [random(*y.shape) for y in plain]
     assert_same(*(case.gradients(*seeds, wrt=list(case.feed), optimize=optimize) for optimize in (True, False)))
-    assert "does not end" not in capfd.readouterr().err
+    log = capfd.readouterr().err
+    assert "does not end" not in log
+    sys.stderr.write(log)  # for the next test
 
 
 def test_the_random_graphs_reach_the_rewrites():

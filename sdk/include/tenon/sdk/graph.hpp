@@ -67,7 +67,9 @@ class Value : public TypeView {
 
   /// The nodes that read its elements, once per use. The graph's output counts as a false one.
   std::vector<Node> consumers() const;
-  bool used_once() const { return detail::host->consumers(handle_, nullptr, 0) == 1; }
+  /// Their number, in constant time.
+  int use_count() const { return detail::host->consumers(handle_, nullptr, 0); }
+  bool used_once() const { return use_count() == 1; }
 
  private:
   TenonValue* handle_ = nullptr;
@@ -145,7 +147,7 @@ inline Node Value::producer(std::string_view op) const {
 }
 
 inline std::vector<Node> Value::consumers() const {
-  std::vector<const TenonNode*> nodes(detail::host->consumers(handle_, nullptr, 0));
+  std::vector<const TenonNode*> nodes(use_count());
   detail::host->consumers(handle_, nodes.data(), static_cast<int32_t>(nodes.size()));
   return std::vector<Node>(nodes.begin(), nodes.end());
 }
