@@ -95,6 +95,8 @@ def test_gemm_special_cases():
 def test_refusals():
     Op("MatMul", random(2, 3), random(4, 5)).refuses("MatMul", "[2, 3]", "[4, 5]")
     Op("MatMul", random(), random(2)).refuses("scalar")
+    for alpha in (1e10, np.inf):
+        Op("Gemm", np.int32([[1]]), np.int32([[1]]), alpha=alpha).refuses("Gemm", "outside the range")
     Op("Gemm", random(2, 3, 4), random(4, 5)).refuses("Gemm", "rank 3")
     Op("Gemm", random(1, 4), random(4, 5), random(3, 5), fixed=True).refuses("C has the shape [3, 5]")
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <iterator>
+#include <limits>
 #include <string>
 
 #include "tenon/sdk/error.hpp"
@@ -131,11 +132,33 @@ void dispatch_size(DType dtype, F&& f) {
   }
 }
 
-/// Reads `count` elements of any of `numbers` or bool as T.
+namespace detail {
+
+/// A static_cast, but for a float that the integer type cannot hold, for which C++ defines no result.
+template <class To, class From>
+To convert_number(From number) {
+  if constexpr (std::is_class_v<To>) {
+    return static_cast<To>(static_cast<float>(number));
+  } else if constexpr (std::is_class_v<From>) {
+    return convert_number<To>(static_cast<float>(number));
+  } else {
+    if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && !std::is_same_v<To, bool>) {
+      constexpr auto lowest = static_cast<double>(std::numeric_limits<To>::min());
+      constexpr double beyond = static_cast<double>(std::numeric_limits<To>::max() / 2 + 1) * 2;
+      const bool fits = (number == lowest || number > lowest - 1) && number < beyond;
+      require(fits, "the number ", number, " is outside the range of its integer type, [", lowest, ", ", beyond, ")");
+    }
+    return static_cast<To>(number);
+  }
+}
+
+}  // namespace detail
+
+/// Reads `count` elements of any of `numbers` or bool as T. A float that an integer cannot hold is an error.
 template <class T>
 void load_as(DType dtype, const void* from, int64_t count, T* to) {
   dispatch_numbers(dtype, [&](auto zero) {
-    for (int64_t i = 0; i < count; ++i) to[i] = static_cast<T>(static_cast<const decltype(zero)*>(from)[i]);
+    for (int64_t i = 0; i < count; ++i) to[i] = detail::convert_number<T>(static_cast<const decltype(zero)*>(from)[i]);
   });
 }
 
@@ -144,8 +167,7 @@ template <class T>
 void store_as(DType dtype, const T* from, int64_t count, void* to) {
   dispatch_numbers(dtype, [&](auto zero) {
     using Stored = decltype(zero);
-    using Wide = std::conditional_t<std::is_class_v<Stored>, float, T>;
-    for (int64_t i = 0; i < count; ++i) static_cast<Stored*>(to)[i] = static_cast<Stored>(static_cast<Wide>(from[i]));
+    for (int64_t i = 0; i < count; ++i) static_cast<Stored*>(to)[i] = detail::convert_number<Stored>(from[i]);
   });
 }
 
