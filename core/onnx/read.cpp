@@ -323,6 +323,9 @@ int bracket_depth(std::string_view chars, bool escapes) {
 }
 
 onnx::ModelProto parse_onnx_text(std::string_view chars) {
+  require(!chars.empty(), "it is empty");
+  require(chars.find('\0') == std::string_view::npos,
+          "it has a NUL character, where ONNX's parser would stop; save it as UTF-8");
   // ONNX's parser recurses without a limit. Within the innermost graph, a type takes a few more levels.
   constexpr int type_depth = 4;
   check_nesting(std::max(bracket_depth(chars, false), bracket_depth(chars, true)) - type_depth);

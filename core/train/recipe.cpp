@@ -43,6 +43,7 @@ Measure read_measure(const OpEntry& op, std::string name, const Setting& loss) {
 Measure read_loss(const Setting& loss, const Registry& registry) {
   require(static_cast<bool>(loss), "train.loss is missing");
   if (!loss["type"]) {
+    if (loss["target"]) loss.refuse("the key 'type' is missing; a loss with a target needs it");
     loss.allow_only({"type", "output"});
     if (!loss["output"]) loss.refuse("give a 'type', or an 'output' that the model computes as its loss");
     return {"loss", nullptr, {loss["output"].as_string()}};

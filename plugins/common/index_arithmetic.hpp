@@ -8,7 +8,9 @@ namespace tenon {
 inline constexpr TypeSet index_types = DType::int32 | DType::int64;
 
 /// The size of one axis, as a vector of one element.
-inline Value axis_size(Value x, int64_t axis) { return shape_of(x, axis, axis == -1 || axis >= max_rank ? max_rank : axis + 1); }
+inline Value axis_size(Value x, int64_t axis) {
+  return shape_of(x, axis, axis == -1 || axis >= max_rank ? max_rank : axis + 1);
+}
 
 inline Value as_scalar(Value x) { return reshape(x, ints({})); }
 inline Value as_vector(Value x) { return reshape(x, ints({-1})); }

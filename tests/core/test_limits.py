@@ -108,6 +108,14 @@ def test_nesting_that_would_overflow_the_stack(tmp_path):
         assert "nested" in message or "too deep" in message, message
 
 
+@pytest.mark.parametrize(
+    ("content", "words"), [(b"", "empty"), (nested_loops(1).encode("utf-16"), "UTF-8")], ids=["empty", "utf-16"]
+)
+def test_text_that_the_parser_would_cut_short(tmp_path, content, words):
+    (tmp_path / "model.onnxtxt").write_bytes(content)
+    assert words in run("model.onnxtxt")
+
+
 def with_functions(*bodies, call="y = local.f0(x)"):
     """Function i is named f<i>, takes a and the attribute `given`, and gives b."""
     functions = (

@@ -65,6 +65,7 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in rang
         (PLAIN.replace("epochs: 2", "freeze: [*.bias]"), ["session.yaml:9", "quotes"]),
         (PLAIN.replace("train.npz", "!include train.npz"), ["session.yaml:3", "!include"]),
         (PLAIN.replace("model: model.onnx\n", ""), ["'model'", "missing"]),
+        (PLAIN.replace("type: cross_entropy", "type: "), ["train.loss", "'type' is missing"]),
         (PLAIN + "threads: 100000\n", ["threads", "at most"]),
         (PLAIN + "precision: fp8\n", ["precision", "fp8"]),
         (PLAIN + "---\nseed: 1\n", ["second document"]),
