@@ -3,14 +3,19 @@
 //
 //   sum (a - za)(b - zb) = sum a b - zb sum a - za sum (b - zb)
 //
-// Without VNNI, x86 adds the products of bytes in pairs, which saturate at 16 bits. So packing sorts out the rows of
-// words in which a pair could, and those are multiplied twice, with half of their bytes each time.
+// Without VNNI, x86 adds the products of bytes in pairs, which saturate at 16 bits, and a second multiplication widens
+// them. So packing sorts the rows of words by their weights:
+//
+//   small    two neighbouring rows, whose pairs can also be added in 16 bits, and so are widened together
+//   safe     no pair can saturate
+//   large    the rest, which are multiplied twice, with half of their bytes each time
 #include "plugins/math/byte_product.hpp"
 
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <utility>
+#include <vector>
 
 #include "tenon/sdk/shape.hpp"
 #include "tenon/sdk/threads.hpp"
@@ -35,13 +40,13 @@ struct PanelLayout {
       : sums(width),
         rows(2 * width),
         positions(rows + word_count(k) * width),
-        safe_count(positions + word_count(k)),
-        size(round_up(safe_count + 1, width)) {}
+        ends(positions + word_count(k)),
+        size(round_up(ends + 2, width)) {}
 
   int64_t sums;       // a row of sum (b - zb)
-  int64_t rows;       // the rows of words, with those that cannot saturate first
+  int64_t rows;       // the rows of words, the small ones first and the large ones last
   int64_t positions;  // for each of these, the word of a that it meets
-  int64_t safe_count;
+  int64_t ends;       // of the small rows, and of the safe ones
   int64_t size;
 };
 
@@ -53,8 +58,8 @@ HWY_BEFORE_NAMESPACE();
 namespace tenon::HWY_NAMESPACE {
 namespace {
 
-/// One row fewer than for floats, since the sums need helpers in registers.
-constexpr int byte_tile_rows = tile_rows - 1;
+/// Fewer rows than for floats, since the sums need helpers in registers.
+constexpr int byte_tile_rows = tile_rows - 2;
 
 // Highway 1.0 has none of these instructions.
 template <bool Vnni>
@@ -79,18 +84,52 @@ HWY_INLINE IntVec add_words(IntVec sum, IntVec a, IntVec b) {
 #endif
 }
 
+/// Two words of a, with two small rows of b.
+HWY_INLINE IntVec add_small_words(IntVec sum, IntVec a0, IntVec b0, IntVec a1, IntVec b1) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  // AVX2 has no register left for the ones.
+  HWY_ALIGN static constexpr auto ones = [] {
+    std::array<int16_t, 2 * lanes> all{};
+    all.fill(1);
+    return all;
+  }();
+  auto total = sum.raw;
+  decltype(total) first, second;
+  asm("vpmaddubsw %4, %3, %1; vpmaddubsw %6, %5, %2; vpaddw %2, %1, %1; vpmaddwd %7, %1, %1; vpaddd %1, %0, %0"
+      : "+v"(total), "=&v"(first), "=&v"(second)
+      : "v"(a0.raw), "v"(b0.raw), "v"(a1.raw), "v"(b1.raw), "m"(ones));
+  return IntVec{total};
+#else
+  return add_words<false>(add_words<false>(sum, a0, b0), a1, b1);
+#endif
+}
+
 template <int Rows, bool Vnni>
 void run_tile(const int32_t* a, const int32_t* panel, int64_t k, int32_t* tile) {
   const PanelLayout layout(k, panel_width);
   const auto words = static_cast<uint64_t>(word_count(k));
   // The bounds keep a panel that pack_bytes() did not write from leading outside the operands.
-  const uint64_t safe = Vnni ? words : std::min<uint64_t>(panel[layout.safe_count], words);
+  const uint64_t safe = Vnni ? words : std::min<uint64_t>(panel[layout.ends + 1], words);
+  const uint64_t small = Vnni ? 0 : std::min<uint64_t>(panel[layout.ends], safe) / 2 * 2;
   IntVec sums[Rows * tile_vectors];
 #pragma GCC unroll 32
   for (IntVec& sum : sums) sum = hn::Zero(di);
+  for (uint64_t i = 0; i < small; i += 2) {
+    const int32_t* column = a + std::min<uint64_t>(panel[layout.positions + i], words - 1);
+    IntVec right[2 * tile_vectors];
+#pragma GCC unroll 8
+    for (int v = 0; v < 2 * tile_vectors; ++v)
+      right[v] = hn::LoadU(di, panel + layout.rows + i * panel_width + v * lanes);
+#pragma GCC unroll 32
+    for (int j = 0; j < Rows * tile_vectors; ++j) {
+      const int32_t* left = column + j / tile_vectors * (words + 1);
+      const int v = j % tile_vectors;
+      sums[j] = add_small_words(sums[j], hn::Set(di, left[0]), right[v], hn::Set(di, left[1]), right[tile_vectors + v]);
+    }
+  }
   for (const uint32_t mask : {0xFFFFFFFFU, 0x00FF00FFU, 0xFF00FF00U}) {
     const bool whole = mask == 0xFFFFFFFFU;
-    for (uint64_t i = whole ? 0 : safe; i < (whole ? safe : words); ++i) {
+    for (uint64_t i = whole ? small : safe; i < (whole ? safe : words); ++i) {
       const int32_t* column = a + std::min<uint64_t>(panel[layout.positions + i], words);
       IntVec right[tile_vectors];
 #pragma GCC unroll 4
@@ -184,8 +223,29 @@ namespace {
 constexpr int64_t min_thread_work = 1 << 18;
 /// With this many rows for each thread, it is cheaper for all to read b than for all to stage a.
 constexpr int64_t min_thread_rows = 10;
-/// 255 times the sum of two weights must fit in 16 bits. With opposite signs, either alone does.
-constexpr int32_t max_safe_pair = 128;
+/// 255 times the sum of the weights of one sign must fit in 16 bits.
+constexpr int32_t max_weight_sum = 128;
+
+enum RowKind { small_row, safe_row, large_row };
+
+/// Whether the pairs of `count` rows of words, from `word` on, can be added in 16 bits.
+template <class Weight>
+bool fits_16_bits(const Weight& weight, int64_t word, int count, int64_t columns) {
+  int32_t largest = 0;
+  for (const int64_t first : {4 * word, 4 * word + 2}) {
+    for (int64_t j = 0; j < columns; ++j) {
+      int32_t sum = 0;
+      int32_t size = 0;
+      for (int term = 0; term < 2 * count; ++term) {
+        const int32_t w = weight(first + term / 2 * 4 + term % 2, j);
+        sum += w;
+        size += std::abs(w);
+      }
+      largest = std::max(largest, (size + std::abs(sum)) / 2);
+    }
+  }
+  return largest <= max_weight_sum;
+}
 
 }  // namespace
 
@@ -198,6 +258,7 @@ void pack_bytes(Bytes b, int64_t k, int64_t n, Bytes zero_points, int64_t zero_p
   const PanelLayout layout(k, width);
   const int32_t offset = b.is_signed ? 0 : -128;
   std::fill_n(packed, packed_bytes_size(k, n), 0);
+  std::vector<RowKind> kinds(word_count(k));
   for (int64_t first = 0; first < n; first += width) {
     int32_t* panel = packed + first / width * layout.size;
     const int64_t columns = std::min(width, n - first);
@@ -206,14 +267,18 @@ void pack_bytes(Bytes b, int64_t k, int64_t n, Bytes zero_points, int64_t zero_p
       panel[j] = (zero_point_count == 0 ? 0 : zero_points[zero_point_count == 1 ? 0 : first + j]) + offset;
       panel[layout.sums + j] = static_cast<int32_t>(-k * panel[j]);
     }
-    int64_t last_unsafe = word_count(k);
     for (int64_t word = 0; word < word_count(k); ++word) {
-      bool safe = true;
-      for (int64_t j = 0; j < columns; ++j) {
-        for (int64_t i = 4 * word; i < 4 * word + 4; i += 2)
-          safe &= std::abs(weight(i, j) + weight(i + 1, j)) <= max_safe_pair;
+      if (word + 1 < word_count(k) && fits_16_bits(weight, word, 2, columns)) {
+        kinds[word] = small_row;
+        kinds[++word] = small_row;
+      } else {
+        kinds[word] = fits_16_bits(weight, word, 1, columns) ? safe_row : large_row;
       }
-      const int64_t row = safe ? panel[layout.safe_count]++ : --last_unsafe;
+    }
+    int64_t next[] = {0, std::ranges::count(kinds, small_row), word_count(k) - std::ranges::count(kinds, large_row)};
+    std::copy_n(next + safe_row, 2, panel + layout.ends);
+    for (int64_t word = 0; word < word_count(k); ++word) {
+      const int64_t row = next[kinds[word]]++;
       panel[layout.positions + row] = static_cast<int32_t>(word);
       for (int64_t j = 0; j < columns; ++j) {
         for (int byte = 0; byte < 4; ++byte) {

@@ -2,8 +2,11 @@
 #include <cstdlib>
 #include <new>
 
+// tests/sanitize has the reason for the last option.
 // NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming): the sanitizer's name
-extern "C" const char* __asan_default_options() { return "allocator_may_return_null=1:max_allocation_size_mb=32"; }
+extern "C" const char* __asan_default_options() {
+  return "allocator_may_return_null=1:max_allocation_size_mb=32:intercept_tls_get_addr=0";
+}
 
 // The sanitizer's own operator ends the process instead of throwing.
 void* operator new(std::size_t bytes) {

@@ -35,6 +35,13 @@ def test_a_few_large_weights_among_small_ones():
     Op("MatMulInteger", a, Const(b)).check(product(a, b))
 
 
+@pytest.mark.parametrize("bound", [31, 32, 33, -32, -33])
+def test_weights_around_the_size_at_which_rows_are_added_in_16_bits(bound):
+    a, b = random(9, 203, dtype=np.uint8, low=0, high=256), random(203, 70, dtype=np.int8, low=-20, high=21)
+    a[0], b[:, 3], b[40:52, 69] = 255, bound, 2 * bound
+    Op("MatMulInteger", a, Const(b)).check(product(a, b))
+
+
 def test_batches_and_zero_points_per_row():
     a, b = any_bytes(np.uint8, 2, 1, 4, 4), any_bytes(np.int8, 3, 4, 4)
     rows, columns = any_bytes(np.uint8, 4), any_bytes(np.int8, 3, 1, 4)

@@ -102,3 +102,7 @@ def test_sum_like():
 
 def test_axis_out_of_range():
     Op("ReduceSum", random(2, 3), [2]).refuses("axis 2", "rank 2")
+
+
+def test_a_flag_is_0_or_1():
+    Op("ReduceSum", random(2, 3), keepdims=2).refuses("keepdims", "0 or 1")

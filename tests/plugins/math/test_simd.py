@@ -19,6 +19,7 @@ KERNEL_TESTS = {
     "test_along_axis.py": ["test_long_searches_with_ties_and_nan"],
     "test_quantized.py": [
         "test_a_few_large_weights_among_small_ones",
+        "test_weights_around_the_size_at_which_rows_are_added_in_16_bits",
         "test_products_are_exact",
         "test_dynamically_quantized_layer",
     ],

@@ -55,7 +55,9 @@ T decode(const TenonAttribute& from) {
     return to_dtype(*ints);
   } else if constexpr (std::is_integral_v<T>) {
     const auto narrow = static_cast<T>(*ints);
-    require(std::is_same_v<T, bool> || narrow == *ints, "the attribute '", from.name, "' is too large: ", *ints);
+    // Runtimes disagree on a flag of 2: some ask whether it is 1, and some whether it is not 0.
+    require(static_cast<int64_t>(narrow) == *ints && (std::is_signed_v<T> || *ints >= 0), "the attribute '", from.name,
+            "' is ", *ints, std::is_same_v<T, bool> ? ", but must be 0 or 1" : ", which is out of range");
     return narrow;
   } else if constexpr (std::is_convertible_v<T, std::string_view>) {
     return chars;
