@@ -144,7 +144,7 @@ To convert_number(From number) {
   } else {
     if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && !std::is_same_v<To, bool>) {
       constexpr auto lowest = static_cast<double>(std::numeric_limits<To>::min());
-      constexpr double beyond = static_cast<double>(std::numeric_limits<To>::max() / 2 + 1) * 2;
+      constexpr double beyond = static_cast<double>(std::numeric_limits<To>::max()) + 1;  // 2^n, rounded or not
       const bool fits = (number == lowest || number > lowest - 1) && number < beyond;
       require(fits, "the number ", number, " is outside the range of its integer type, [", lowest, ", ", beyond, ")");
     }
