@@ -10,12 +10,13 @@ namespace {
 
 // Costs, in the time of one multiplication.
 constexpr double least_weight_cost = 3;  // of a weight in a product, however few rows use it
-constexpr double cached_fetch_cost = 1;  // of a weight in a product, beside its multiplications
-constexpr double memory_fetch_cost = 8;  // the same, for more weights than these:
-constexpr int64_t cached_weights = 1 << 22;
-constexpr double exchange_cost = 150;  // of reading a unit's state from another core, which may be on another die
+constexpr double exchange_cost = 150;    // of reading a unit's state from another core, which may be on another die
 constexpr double barrier_cost = 60e3;
 constexpr double thread_cost = 60e3;  // of a further thread in the parallel region
+
+/// Of a weight in a product, beside its multiplications. The more there are, the further away is the cache that has
+/// them.
+double weight_fetch_cost(int64_t weights) { return weights <= 1 << 20 ? 1 : weights <= 1 << 22 ? 3 : 8; }
 
 double cost(const Layer& layer, const Split& split, bool may_be_ragged) {
   const auto units = static_cast<double>(split.widest(layer));
@@ -23,7 +24,7 @@ double cost(const Layer& layer, const Split& split, bool may_be_ragged) {
   // The thread with the longest sequences does more than its part.
   if (may_be_ragged && split.rows > 1) rows *= 1.5;
   const int64_t unit_weights = layer.cell.gates() * (layer.inputs + layer.hidden);
-  const double fetch_cost = unit_weights * layer.hidden > cached_weights ? memory_fetch_cost : cached_fetch_cost;
+  const double fetch_cost = weight_fetch_cost(unit_weights * layer.hidden);
   const auto weight_cost = [&](double used_by) { return std::max(used_by + fetch_cost, least_weight_cost); };
   const double projected = split.rows == 1 ? layer.chunk : 1;  // steps at once
   double step = units * layer.cell.gates() *
