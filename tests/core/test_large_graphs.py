@@ -10,6 +10,7 @@ import pytest
 import tenon
 from support import assert_close, parse, random
 from support.large_graphs import GRAPHS
+from support.training import CROSS_ENTROPY, WITH_DROPOUT, samples, with_weights
 
 NODES = 4000
 STACK_BYTES = 128 << 10  # 32 bytes for each node, which is less than any call's frame
@@ -54,3 +55,16 @@ def test_memory_stays_flat_over_calls_with_changing_shapes():
     print("MiB after each 1,000 calls:", *map(round, marks))
     # A plan takes over 4 KiB, so keeping each would add more than 35 MiB.
     assert np.median(marks[-3:]) - np.median(marks[:3]) < 10
+
+
+@pytest.mark.unsanitized("the sanitizer keeps freed memory aside")
+def test_memory_stays_flat_over_training_steps():
+    model = with_weights(WITH_DROPOUT, w=random(5, 3), b=random(3))
+    session, batch = tenon.TrainingSession(model, loss=CROSS_ENTROPY, optimizer="adam", threads=1), samples(8)
+    marks = []
+    for _ in range(10):
+        for _ in range(10_000):
+            session.step(batch)
+        marks.append(resident_mib())
+    # The smallest block that malloc gives, lost in each step, would add 2.7 MiB.
+    assert marks[-1] - marks[0] < 2
