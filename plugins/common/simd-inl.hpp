@@ -86,7 +86,16 @@ struct Whole {
 /// Memory access for the first `count` lanes, at least one. It touches nothing beyond them.
 struct Tail {
   /// The other lanes are 0.
-  HWY_INLINE Vec load(const float* from) const { return hn::MaskedLoad(hn::FirstN(df, count), df, from); }
+  HWY_INLINE Vec load(const float* from) const {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+    return hn::MaskedLoad(hn::FirstN(df, count), df, from);
+#else
+    // Without the instruction, Highway's masked load reads the whole vector.
+    HWY_ALIGN float all[lanes];
+    for (int64_t i = 0; i < lanes; ++i) all[i] = i < count ? from[i] : 0;
+    return hn::Load(df, all);
+#endif
+  }
   HWY_INLINE void store(Vec v, float* to) const {
 #if HWY_TARGET == HWY_AVX3
     hn::BlendedStore(v, hn::FirstN(df, count), df, to);
