@@ -53,6 +53,7 @@ class Call : public TenonCall {
   bool infer();
   /// Prepares the kernel. False if that needs a value that is not known yet.
   bool prepare();
+  bool is_prepared() const { return is_prepared_; }
   void release_kernel();
   bool has_run() const { return prepared_.run != nullptr; }
   size_t scratch_bytes() const { return prepared_.scratch_bytes; }
@@ -88,6 +89,7 @@ class Call : public TenonCall {
   std::vector<const TenonTensor*> input_list_;
   std::vector<const TenonTensor*> output_list_;
   TenonPrepared prepared_ = {};
+  bool is_prepared_ = false;
 };
 
 /// An output as a shape rule finds it.
