@@ -28,11 +28,6 @@ void resume(std::string_view bytes) {
 }  // namespace
 }  // namespace tenon::fuzz
 
-extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
-  tenon::fuzz::load_packs();
-  return 0;
-}
-
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace tenon::fuzz;
   attempt([&] { tenon::read_checkpoint(put("given.safetensors", as_chars(data, size))); });

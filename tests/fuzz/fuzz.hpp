@@ -30,7 +30,4 @@ const std::filesystem::path& project();
 /// Writes a file of that folder, and returns its path.
 std::filesystem::path put(const std::filesystem::path& name, std::string_view bytes);
 
-/// libFuzzer follows only the code that is loaded before it starts.
-void load_packs();
-
 }  // namespace tenon::fuzz

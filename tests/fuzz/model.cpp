@@ -59,11 +59,6 @@ void exercise(std::string_view bytes) {
 }  // namespace
 }  // namespace tenon::fuzz
 
-extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
-  tenon::fuzz::load_packs();
-  return 0;
-}
-
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace tenon::fuzz;
   attempt([&] { exercise(as_chars(data, size)); });

@@ -44,6 +44,10 @@ fs::path put(const fs::path& name, std::string_view bytes) {
   return file;
 }
 
-void load_packs() { const InferenceSession session(Model::from_text(linear)); }
-
 }  // namespace tenon::fuzz
+
+// A session loads the packs, since libFuzzer follows only the code that is loaded before it starts.
+extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
+  const tenon::InferenceSession session(tenon::Model::from_text(tenon::fuzz::linear));
+  return 0;
+}

@@ -29,11 +29,6 @@ void train(std::string_view yaml) {
 }  // namespace
 }  // namespace tenon::fuzz
 
-extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
-  tenon::fuzz::load_packs();
-  return 0;
-}
-
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace tenon::fuzz;
   attempt([&] { train(as_chars(data, size)); });
