@@ -11,7 +11,7 @@ struct Annotation {
   const char* name;
   int32_t type;
   std::vector<std::string> words = {};  ///< a string is one of these; an int may be given as one, by position
-  std::vector<std::string> ops = {};    ///< the only ones that a node's own may be on
+  bool only_if_declared = false;        ///< a node's own must be in its op's schema
   double least = -HUGE_VAL;
   double most = HUGE_VAL;
 };
@@ -24,23 +24,23 @@ const std::vector<Annotation>& known_annotations() {
        "__recompute_output_in_backward_pass",
        integer,
        {"undefined", "checkpoint", "recompute", "recomputed"},
-       {},
+       false,
        0,
        3},
-      {"virtual_graph", "__ipu_number", integer, {}, {}, 0},
-      {"pipeline_stage", "__pipeline_stage", integer, {}, {}, 0},
+      {"virtual_graph", "__ipu_number", integer, {}, false, 0},
+      {"pipeline_stage", "__pipeline_stage", integer, {}, false, 0},
       {"execution_phase", "__execution_phase", integer},
       {"comm_group", "__collectiveCommGroup", TENON_ATTRIBUTE_INTS},
-      {"available_memory", "__available_memory", TENON_ATTRIBUTE_FLOAT, {}, {}, 0x1p-149, 1},
-      {"partials_type", "__partials_type", string, {"FLOAT", "HALF"}, {"Conv", "MatMul", "MultiConv"}},
-      {"conv_dithering", "__enable_conv_dithering", integer, {}, {"Conv", "MultiConv"}, 0, 1},
+      {"available_memory", "__available_memory", TENON_ATTRIBUTE_FLOAT, {}, false, 0x1p-149, 1},
+      {"partials_type", "__partials_type", string, {"FLOAT", "HALF"}, true},
+      {"conv_dithering", "__enable_conv_dithering", integer, {}, true, 0, 1},
       {"serialize_matmul_mode",
        "__serialize_matmul_mode",
        string,
        {"input_channels", "reducing_dim", "output_channels", "none"},
-       {"MatMul"}},
-      {"serialize_matmul_factor", "__serialize_matmul_factor", integer, {}, {"MatMul"}, 0},
-      {"serialize_matmul_precision", "__serialize_matmul_precision", integer, {}, {"MatMul"}, 0, 1},
+       true},
+      {"serialize_matmul_factor", "__serialize_matmul_factor", integer, {}, true, 0},
+      {"serialize_matmul_precision", "__serialize_matmul_precision", integer, {}, true, 0, 1},
       {"schedule_priority", "__schedule_priority", TENON_ATTRIBUTE_FLOAT},
       {"output_tensor_location", "__output_tensor_location", TENON_ATTRIBUTE_INTS},
       {"exclude_patterns", "__exclude_patterns", TENON_ATTRIBUTE_STRINGS},
@@ -86,6 +86,12 @@ ir::Attribute convert_value(const NodeAttribute& given, int32_t wanted) {
   return made;
 }
 
+/// 0 if there is no such op or attribute.
+int32_t declared_type(const OpEntry* op, const std::string& attribute) {
+  const AttributeSchema* schema = op != nullptr ? op->attribute(attribute) : nullptr;
+  return schema != nullptr ? schema->value.type : 0;
+}
+
 int64_t position_of(const std::string& word, const Annotation& known) {
   for (size_t i = 0; i < known.words.size(); ++i) {
     if (lowercase(known.words[i]) == lowercase(word)) return static_cast<int64_t>(i);
@@ -93,17 +99,30 @@ int64_t position_of(const std::string& word, const Annotation& known) {
   fail(known.key, " is '", word, "', but one of ", join(known.words), " is expected");
 }
 
-ir::Attribute convert_known(const NodeAttribute& given, const Annotation& known, const std::string& op_type) {
-  require(op_type.empty() || known.ops.empty() || std::count(known.ops.begin(), known.ops.end(), op_type) > 0,
-          known.key, " is only for ", join(known.ops), ", but the node is a ", op_type);
+std::vector<std::string> ops_that_declare(const char* attribute, const Registry& registry) {
+  std::vector<std::string> names;
+  for (const auto& [name, versions] : registry.ops()) {
+    if (versions.rbegin()->second.attribute(attribute) != nullptr) names.push_back(name);
+  }
+  return names;
+}
+
+ir::Attribute convert_known(const NodeAttribute& given, const Annotation& known, const OpEntry* op,
+                            const Registry& registry) {
+  const AttributeSchema* declared = op != nullptr ? op->attribute(known.name) : nullptr;
+  if (op != nullptr && known.only_if_declared && declared == nullptr) {
+    fail(known.key, " is only for ", join(ops_that_declare(known.name, registry)), ", but the node is a ", op->op_type);
+  }
   ir::Attribute made = convert_value(given, known.type);
+  // An op that stands for several may declare a list, with an entry for each.
+  const int32_t wanted = declared != nullptr && is_list(made.type) ? declared->value.type : known.type;
+  if (wanted != known.type) made = convert_value(given, wanted);
   made.name = known.name;
   if (made.type == TENON_ATTRIBUTE_STRING && known.type == TENON_ATTRIBUTE_INT && !known.words.empty()) {
     return ir::Attribute::integer(known.name, position_of(made.chars, known));
   }
-  // MultiConv has an entry for each of its convolutions.
-  require(made.type == known.type || (op_type == "MultiConv" && is_list(made.type)), known.key, " has the type ",
-          ir::attribute_type_name(made.type), ", but ", ir::attribute_type_name(known.type), " is expected");
+  require(made.type == wanted, known.key, " has the type ", ir::attribute_type_name(made.type), ", but ",
+          ir::attribute_type_name(wanted), " is expected");
   if (made.type == TENON_ATTRIBUTE_STRING) made.chars = known.words[position_of(made.chars, known)];
   if (made.type == TENON_ATTRIBUTE_STRINGS && !known.words.empty()) {
     for (const std::string& word : made.strings()) position_of(word, known);
@@ -120,22 +139,20 @@ ir::Attribute convert_known(const NodeAttribute& given, const Annotation& known,
 
 }  // namespace
 
-ir::Attribute convert_annotation(const NodeAttribute& given, const std::string& op_type) {
+ir::Attribute convert_annotation(const NodeAttribute& given, const OpEntry* op, const Registry& registry) {
   std::vector<std::string> keys;
   for (const Annotation& known : known_annotations()) {
-    if (given.name == known.key || given.name == known.name) return convert_known(given, known, op_type);
+    if (given.name == known.key || given.name == known.name) return convert_known(given, known, op, registry);
     keys.emplace_back(known.key);
   }
   if (!given.name.starts_with("__")) fail("there is no annotation '", given.name, "'", suggest(given.name, keys));
   require(!std::holds_alternative<Builder>(given.value), "the annotation '", given.name, "' cannot be a graph");
-  return convert_value(given, 0);
+  return convert_value(given, declared_type(op, given.name));
 }
 
 ir::Attribute convert_attribute(const NodeAttribute& given, const OpEntry* op, const Draft& draft, const Block& user) {
-  const AttributeSchema* schema = op != nullptr ? op->attribute(given.name) : nullptr;
-  if (schema == nullptr && given.name.starts_with("__"))
-    return convert_annotation(given, op != nullptr ? op->op_type : "");
-  ir::Attribute made = convert_value(given, schema != nullptr ? schema->value.type : 0);
+  if (given.name.starts_with("__")) return convert_annotation(given, op, draft.registry());
+  ir::Attribute made = convert_value(given, declared_type(op, given.name));
   if (const auto* subgraph = std::get_if<Builder>(&given.value)) {
     made.body =
         within([&] { return text("the attribute '", given.name, "'"); }, [&] { return draft.body(*subgraph, user); });

@@ -132,7 +132,7 @@ std::string Builder::scope_name() const { return draft_->scoped(""); }
 Builder::Scope Builder::annotations(const NodeAttributes& annotations, const SourceLine& at) {
   OpenScope scope;
   for (const NodeAttribute& given : annotations)
-    put(scope.annotations, blame(at, [&] { return convert_annotation(given, ""); }));
+    put(scope.annotations, blame(at, [&] { return convert_annotation(given, nullptr, draft_->registry()); }));
   return {draft_, open_scope(*draft_, std::move(scope))};
 }
 

@@ -187,7 +187,10 @@ std::unique_ptr<Draft::Types> Draft::infer_all() {
 void Draft::edit(ir::Node& node, std::vector<ir::Attribute> attributes) {
   const OpEntry* op = registry().find(node.domain, node.op_type, node.opset);
   const auto read_by_op = [&](std::vector<ir::Attribute> all) {
-    std::erase_if(all, [&](const auto& each) { return each.is_annotation() && !(op && op->attribute(each.name)); });
+    std::erase_if(all, [&](const ir::Attribute& each) {
+      const AttributeSchema* schema = op != nullptr ? op->attribute(each.name) : nullptr;
+      return each.is_annotation() && (schema == nullptr || schema->is_hint());
+    });
     return all;
   };
   const ir::Node before = node;

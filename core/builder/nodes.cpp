@@ -216,7 +216,9 @@ void Builder::annotate(const std::string& tensor, const NodeAttributes& annotati
   blame(at, [&] {
     ir::Node& node = producer_of(*draft_, *block_, tensor);
     std::vector<ir::Attribute> all = node.attributes;
-    for (const NodeAttribute& given : annotations) put(all, convert_annotation(given, node.op_type));
+    const Registry& registry = draft_->registry();
+    const OpEntry* op = registry.find(node.domain, node.op_type, node.opset);
+    for (const NodeAttribute& given : annotations) put(all, convert_annotation(given, op, registry));
     draft_->edit(node, std::move(all));
   });
 }

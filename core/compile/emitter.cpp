@@ -41,6 +41,12 @@ uint64_t hash_of(const Node& node) {
   return hash;
 }
 
+void allow_bf16(Node& node) {
+  ir::Origin origin = *node.origin;
+  origin.annotations.push_back(ir::Attribute::integer(TENON_BF16_ANNOTATION, 1));
+  node.origin = std::make_shared<const ir::Origin>(std::move(origin));
+}
+
 }  // namespace
 
 void learn(Value& value, const Tensor& other) {
@@ -223,20 +229,6 @@ Values Emitter::widen(const Node& node, DType wide) {
   return results;
 }
 
-/// Mixed precision: a node of the model, between casts from and back to float32.
-Values Emitter::emit_in_bf16(Node draft) {
-  const auto is = [](const Value* value, DType dtype) { return value != nullptr && value->type.dtype() == dtype; };
-  if (!is(draft.inputs.empty() ? nullptr : draft.inputs[0], DType::float32)) return emit(std::move(draft));
-  for (size_t i = 0; i < draft.input_count; ++i) {
-    if (is(draft.inputs[i], DType::float32)) draft.inputs[i] = cast(draft.inputs[i], DType::bfloat16);
-  }
-  Values results = emit(std::move(draft));
-  for (Value*& result : results) {
-    if (is(result, DType::bfloat16)) result = cast(result, DType::float32);
-  }
-  return results;
-}
-
 void Emitter::record_state(const OpEntry& op, const Values& inputs, const Values& results) {
   if (context_.goal != Context::Goal::run || !(context_.training || op.has(TENON_OP_SIDE_EFFECT))) return;
   for (size_t i = 0; i < std::min(inputs.size(), op.inputs.size()); ++i) {
@@ -306,9 +298,9 @@ void Emitter::lower(const Node& node, Bindings& bindings) {
   };
   within(place, [&] {
     require(draft.op != nullptr, "no pack offers this op");
-    const Agent outer = std::exchange(agent, {node.origin, node.stream, agent.position});
-    const bool in_bf16 = context_.mixed_precision && node.op == nullptr && draft.op->has(TENON_OP_SAFE_IN_BF16);
-    const Values results = in_bf16 ? emit_in_bf16(std::move(draft)) : emit(std::move(draft));
+    if (context_.mixed_precision && node.op == nullptr && draft.op->has(TENON_OP_SAFE_IN_BF16)) allow_bf16(draft);
+    const Agent outer = std::exchange(agent, {draft.origin, node.stream, agent.position});
+    const Values results = emit(std::move(draft));
     agent = outer;
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       if (node.outputs[i] == nullptr) continue;

@@ -110,7 +110,6 @@ class Emitter : public TenonEditor {
   Values settle(ir::Node& node);
   void infer(ir::Node& node);
   Values widen(const ir::Node& node, DType wide);
-  Values emit_in_bf16(ir::Node draft);
   const ir::Node* find_twin(const ir::Node& node) const;
   void record_state(const OpEntry& op, const Values& inputs, const Values& results);
 

@@ -29,6 +29,7 @@ void check_attributes(const ir::Node& node) {
       for (const AttributeSchema& other : node.op->attributes) known.push_back(other.value.name);
       fail("it has no attribute '", given.name, "'", suggest(given.name, known));
     }
+    if (schema->is_hint()) continue;
     require(given.type == schema->value.type, "the attribute '", given.name, "' has the type ",
             ir::attribute_type_name(given.type), ", but ", ir::attribute_type_name(schema->value.type), " is expected");
     const std::vector<std::string>& choices = schema->choices;

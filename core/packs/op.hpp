@@ -29,6 +29,8 @@ struct Parameter {
 };
 
 struct AttributeSchema {
+  bool is_hint() const { return (flags & TENON_PARAM_HINT) != 0; }
+
   ir::Attribute value;  ///< the name, the type and perhaps the default
   bool has_default = false;
   uint32_t flags = 0;

@@ -53,7 +53,6 @@ class Call : public TenonCall {
   bool infer();
   /// Prepares the kernel. False if that needs a value that is not known yet.
   bool prepare();
-  bool is_prepared() const { return is_prepared_; }
   void release_kernel();
   bool has_run() const { return prepared_.run != nullptr; }
   size_t scratch_bytes() const { return prepared_.scratch_bytes; }

@@ -28,6 +28,8 @@ Inspection inspect(const Model& model, const SessionOptions& options) {
     for (const ir::Attribute& attribute : node->attributes) {
       if (attribute.body.graph && !describe_missing_ops(*attribute.body.graph, registry).empty()) can_lower = false;
     }
+    const std::vector<ir::Node*>& emitted = compilation.graph->nodes;
+    const size_t earlier = emitted.size();
     if (can_lower) compilation.emitter.lower(*node, compilation.bindings);
 
     NodeReport& line = found.nodes.emplace_back(NodeReport{node->name, qualified(node->domain, node->op_type)});
@@ -35,8 +37,7 @@ Inspection inspect(const Model& model, const SessionOptions& options) {
     for (const ir::Value* output : node->outputs)
       line.outputs.push_back(report(output != nullptr ? output->name : "", output));
     if (op == nullptr) continue;
-    const std::vector<ir::Node*>& emitted = compilation.graph->nodes;
-    const bool is_emitted = !emitted.empty() && emitted.back()->origin == node->origin && emitted.back()->op == op;
+    const bool is_emitted = emitted.size() > earlier && emitted.back()->op == op;
     const auto kernel_on = [&](const std::string& device) -> const KernelEntry* {
       const auto first = std::ranges::find(op->kernels, device, &KernelEntry::device);
       if (first == op->kernels.end()) return nullptr;

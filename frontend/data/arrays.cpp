@@ -125,12 +125,6 @@ Tensors read_arrays(const std::vector<ArraySource>& sources, const std::vector<V
   return arrays;
 }
 
-Tensor read_array(const fs::path& file) {
-  const ArrayFile content(file);
-  require(!content.names() || content.names()->size() == 1, file.string(), " does not hold exactly one array");
-  return content.read("");
-}
-
 void write_arrays(const fs::path& file, const Tensors& arrays) {
   const Tensors flat = flatten(arrays);
   const std::string extension = extension_of(file);

@@ -25,6 +25,19 @@ HWY_INLINE void unrolled(const F& f) {
   for (int i = 0; i < Count; ++i) f(i);
 }
 
+/// sum + a b. With `Pairs`, each lane of a and b holds two bfloat16 numbers, and both products are added.
+template <bool Pairs>
+HWY_INLINE Vec add_terms(Vec sum, Vec a, Vec b) {
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (Pairs) {
+    auto total = sum.raw;
+    asm("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(a.raw), "v"(b.raw));
+    return Vec{total};
+  }
+#endif
+  return hn::MulAdd(a, b, sum);
+}
+
 /// Rows x Vectors vectors of sums. It takes 8 of them to keep the multipliers busy, so with few rows use many vectors.
 template <int Rows, int Vectors = tile_vectors>
 struct Tile {
@@ -35,6 +48,7 @@ struct Tile {
   /// Adds the product of the first Rows x depth elements of a, and of `depth` rows of b that are b_stride apart.
   /// Within a row of b, each group of tile_vectors vectors starts panel_stride after the one before. So for a packed
   /// matrix of k rows the strides are panel_width and k * panel_width, and for a row-major one the default serves.
+  template <bool Pairs = false>
   HWY_INLINE void add_product(const Matrix<float>& a, const float* b, int64_t b_stride, int64_t depth,
                               int64_t panel_stride = panel_width) {
     const float* column = a.data;
@@ -46,7 +60,7 @@ struct Tile {
 #pragma GCC unroll 32
       for (int r = 0; r < Rows; ++r) {
         const Vec factor = splat(column[r * a.row_stride]);
-        unrolled<Vectors>([&](int v) HWY_ATTR { sums[r][v] = hn::MulAdd(factor, right[v], sums[r][v]); });
+        unrolled<Vectors>([&](int v) HWY_ATTR { sums[r][v] = add_terms<Pairs>(sums[r][v], factor, right[v]); });
       }
     }
   }
@@ -67,6 +81,18 @@ void activate(Activation activation, float* data, int64_t rows, int64_t columns,
 /// Copies the first depth x columns elements of b into a panel, for columns <= panel_width. The rest of each row's last
 /// vector becomes 0.
 void pack_panel(const Matrix<float>& b, int64_t depth, int64_t columns, float* panel);
+
+/// A product in bfloat16 runs on words of 32 bits, which hold 2 neighbouring terms of a sum if the processor can
+/// multiply such pairs, and otherwise 1.
+int64_t terms_per_word();
+
+/// Rounds the first rows x depth elements of a to words. These take at most
+/// (rows + rounding_margin) x (words + rounding_margin) floats.
+Matrix<float> round_block(const Matrix<float>& a, int64_t rows, int64_t depth, float* words);
+inline constexpr int64_t rounding_margin = 32;
+
+/// Like pack_panel(), but gives a row for each word.
+void round_panel(const Matrix<float>& b, int64_t depth, int64_t columns, float* panel);
 
 }  // namespace tenon::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

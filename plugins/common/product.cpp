@@ -118,6 +118,7 @@ void multiply_in_halves(const Product<float>& p) {
   Product<float> halves[] = {p, {p.m, p.n, p.k - middle, p.a.from(0, middle), p.b.from(middle, 0), second_sums, p.n}};
   halves[0].k = middle;
   halves[1].alpha = p.alpha;
+  halves[1].bf16 = p.bf16;
   run_team(thread_count(), [&](const Team& team) {
     // The first members take the first half, and so the rows of a batch that they are likely to have written.
     for (int64_t row = team.begin(2 * p.m), end = team.end(2 * p.m); row < end; row = (row / p.m + 1) * p.m) {
@@ -168,11 +169,11 @@ void multiply_serial(const Product<double>& product) { multiply_plainly(product,
 int64_t packed_panel_width() { return product_kernels().panel_width; }
 int64_t packed_size(int64_t k, int64_t n) { return k * round_up(n, packed_panel_width()); }
 
-void pack_matrix(const Matrix<float>& b, int64_t k, int64_t n, float* packed) {
-  pack_panels(b, k, n, packed, product_kernels().pack_panel);
+void pack_matrix(const Matrix<float>& b, int64_t k, int64_t n, float* packed, bool bf16) {
+  pack_panels(b, k, n, packed, bf16 ? product_kernels().round_panel : product_kernels().pack_panel);
 }
 
-void pack_matrix(const Matrix<double>& b, int64_t k, int64_t n, double* packed) {
+void pack_matrix(const Matrix<double>& b, int64_t k, int64_t n, double* packed, bool /*bf16*/) {
   pack_panels(b, k, n, packed, pack_panel_plainly);
 }
 

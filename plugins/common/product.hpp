@@ -40,6 +40,9 @@ struct Product {
   const T* bias = nullptr;      // one for each column
   const T* residual = nullptr;  // may be c
   Activation activation = Activation::none;
+  /// Rounds the elements of a float32 a and b to bfloat16. Each of the two then needs a stride of 1, or to have been
+  /// packed with `bf16`.
+  bool bf16 = false;
 };
 
 /// Uses the host's threads if the product is large enough.
@@ -58,7 +61,8 @@ int64_t packed_panel_width();
 int64_t packed_size(int64_t k, int64_t n);
 
 /// Lays a right side out for reuse, best at an address that is aligned to 64 bytes. Uses threads as multiply() does.
-void pack_matrix(const Matrix<float>& b, int64_t k, int64_t n, float* packed);
-void pack_matrix(const Matrix<double>& b, int64_t k, int64_t n, double* packed);
+/// With `bf16`, the panels start where they otherwise do, but their contents serve only a product with `bf16`.
+void pack_matrix(const Matrix<float>& b, int64_t k, int64_t n, float* packed, bool bf16 = false);
+void pack_matrix(const Matrix<double>& b, int64_t k, int64_t n, double* packed, bool bf16 = false);
 
 }  // namespace tenon

@@ -18,8 +18,9 @@ namespace {
 
 /// With AVX2 a panel of this depth takes 24 KB, and leaves room in L1 for a tile's rows of a.
 constexpr int64_t max_depth = 384;
-/// The floats in a block of a: under half of the smallest common L2 cache.
-constexpr int64_t block_floats = 144 * max_depth;
+/// A block of a takes under half of the smallest common L2 cache.
+constexpr int64_t block_rows = 144;
+constexpr int64_t block_floats = block_rows * max_depth;
 /// One or two rows take this many vectors at a time.
 constexpr int wide_vectors(int64_t rows) { return tile_vectors == 4 ? 8 : rows == 1 ? 6 : 4; }
 /// With up to this many rows or columns, dot products beat transposing b into panels.
@@ -33,7 +34,7 @@ constexpr int64_t conflicting_stride = 1024;
 constexpr int64_t streamed_depth = 16;
 
 struct alignas(64) Workspace {
-  float a[block_floats];
+  float a[(block_rows + rounding_margin) * (max_depth + rounding_margin)];
   float b[max_depth * strip_width];
 };
 
@@ -56,11 +57,12 @@ struct TileTask {
   float* c;
   int64_t c_stride;
   bool relu;
+  bool pairs;             // a and b hold words of two terms, which `depth` counts
   const float* upcoming;  // rows of the next panel, which are fetched meanwhile: at most one for every two terms
   int64_t upcoming_rows;
 };
 
-template <int Rows, int Vectors>
+template <int Rows, int Vectors, bool Pairs>
 void run_tile(const TileTask& task) {
   Tile<Rows, Vectors> tile;
   Matrix<float> a = task.a;
@@ -69,11 +71,11 @@ void run_tile(const TileTask& task) {
     for (int64_t i = 0; i < task.upcoming_rows; ++i, a.data += 2 * a.column_stride, b += 2 * panel_width) {
       for (int64_t j = 0; j < panel_width; j += line_floats)
         __builtin_prefetch(task.upcoming + i * panel_width + j, 0, 2);
-      tile.add_product(a, b, panel_width, 2);
+      tile.template add_product<Pairs>(a, b, panel_width, 2);
     }
-    tile.add_product(a, b, task.b_stride, task.depth - 2 * task.upcoming_rows);
+    tile.template add_product<Pairs>(a, b, task.b_stride, task.depth - 2 * task.upcoming_rows);
   } else {
-    tile.add_product(a, b, task.b_stride, task.depth, task.panel_stride);
+    tile.template add_product<Pairs>(a, b, task.b_stride, task.depth, task.panel_stride);
   }
   const int64_t stride = task.c_stride;
   if (task.alpha != 1) tile.for_each([&](int, int, Vec& sum) HWY_ATTR { sum *= splat(task.alpha); });
@@ -87,22 +89,31 @@ void run_tile(const TileTask& task) {
 
 using TileKernel = void (*)(const TileTask&);
 
-template <int... Index>
+template <bool Pairs, int... Index>
 constexpr auto list_tiles(std::integer_sequence<int, Index...>) {
-  return std::array<TileKernel, sizeof...(Index)>{run_tile<Index / tile_vectors + 1, Index % tile_vectors + 1>...};
+  return std::array<TileKernel, sizeof...(Index)>{
+      run_tile<Index / tile_vectors + 1, Index % tile_vectors + 1, Pairs>...};
 }
 
+template <bool Pairs>
 TileKernel tile_kernel(int64_t rows, int64_t vectors) {
-  static constexpr auto kernels = list_tiles(std::make_integer_sequence<int, tile_rows * tile_vectors>());
-  if (vectors > tile_vectors) return rows == 1 ? run_tile<1, wide_vectors(1)> : run_tile<2, wide_vectors(2)>;
+  static constexpr auto kernels = list_tiles<Pairs>(std::make_integer_sequence<int, tile_rows * tile_vectors>());
+  if (vectors > tile_vectors)
+    return rows == 1 ? run_tile<1, wide_vectors(1), Pairs> : run_tile<2, wide_vectors(2), Pairs>;
   return kernels[(rows - 1) * tile_vectors + vectors - 1];
+}
+
+void run_whole_tile(const TileTask& task, int64_t rows, int64_t vectors) {
+  constexpr bool has_pairs = HWY_TARGET == HWY_AVX3;
+  (has_pairs && task.pairs ? tile_kernel<has_pairs>(rows, vectors) : tile_kernel<false>(rows, vectors))(task);
 }
 
 /// A tile whose last vector is partial goes through a buffer.
 void run_edge_tile(const TileTask& task, int64_t rows, int64_t columns) {
   HWY_ALIGN float sums[tile_rows * panel_width];
-  tile_kernel(rows, ceil_div(columns, lanes))(
-      {task.a, task.b, task.b_stride, 0, task.depth, task.alpha, nullptr, nullptr, sums, panel_width, false});
+  run_whole_tile({task.a, task.b, task.b_stride, 0, task.depth, task.alpha, nullptr, nullptr, sums, panel_width, false,
+                  task.pairs},
+                 rows, ceil_div(columns, lanes));
   for (int64_t r = 0; r < rows; ++r) {
     for_vectors(columns, [&](int64_t j, auto part) HWY_ATTR {
       Vec sum = load(sums + r * panel_width + j);
@@ -165,7 +176,7 @@ void run_panel(TileTask task, int64_t rows, int64_t columns, bool a_is_tiled, Ac
     if (a_is_tiled) task.a = {task.a.data, 1, height};
     task.upcoming_rows = std::min(share, to_fetch);
     if (columns % lanes == 0) {
-      tile_kernel(height, columns / lanes)(task);
+      run_whole_tile(task, height, columns / lanes);
     } else {
       run_edge_tile(task, height, columns);
     }
@@ -184,14 +195,19 @@ void multiply_block(const Product<float>& p, Range rows, Range columns, Range de
   const Activation activation = depth.end == p.k ? p.activation : Activation::none;
   const Activation late = activation == Activation::relu ? Activation::none : activation;
   const float* addend = first && !p.accumulate ? p.residual : p.c;
+  const bool pairs = p.bf16 && terms_per_word() == 2;
+  const auto words = [pairs](int64_t terms) { return pairs ? ceil_div(terms, 2) : terms; };
 
   TileTask task{.a = p.a.from(rows.begin, depth.begin),
-                .depth = depth.size(),
+                .depth = words(depth.size()),
                 .alpha = p.alpha,
                 .c_stride = p.c_stride,
-                .relu = activation == Activation::relu};
-  const bool tile_a = p.a.column_stride > line_floats && columns.size() > panel_width;
-  if (tile_a) {
+                .relu = activation == Activation::relu,
+                .pairs = pairs};
+  const bool tile_a = !p.bf16 && p.a.column_stride > line_floats && columns.size() > panel_width;
+  if (p.bf16) {
+    task.a = round_block(task.a, rows.size(), depth.size(), workspace().a);
+  } else if (tile_a) {
     pack_tiles(task.a, rows.size(), task.depth, workspace().a);
     task.a.data = workspace().a;
   } else if (p.a.column_stride == 1 && p.a.row_stride % conflicting_stride == 0 && rows.size() > 8 * tile_rows &&
@@ -200,7 +216,8 @@ void multiply_block(const Product<float>& p, Range rows, Range columns, Range de
     task.a = {workspace().a, task.depth};
   }
   // Packing b pays when several tiles read a panel whose rows are far apart.
-  const bool b_in_place = p.b.column_stride == 1 && (rows.size() <= 2 * tile_rows || p.b.row_stride <= strip_width);
+  const bool b_in_place =
+      !p.bf16 && p.b.column_stride == 1 && (rows.size() <= 2 * tile_rows || p.b.row_stride <= strip_width);
   const int64_t wide_width = wide_vectors(rows.size()) * lanes;
   const bool wide = rows.size() <= 2 && (p.b.packed || b_in_place);
 
@@ -209,10 +226,14 @@ void multiply_block(const Product<float>& p, Range rows, Range columns, Range de
     width = wide && remaining >= wide_width ? wide_width : std::min(panel_width, remaining);
     task.b_stride = panel_width;
     if (p.b.packed) {
-      task.b = p.b.data + column * p.k + depth.begin * panel_width;
+      task.b = p.b.data + column * p.k + words(depth.begin) * panel_width;
       task.panel_stride = p.k * panel_width;
-      const float* next_block = depth.end < p.k ? p.b.data + columns.begin * p.k + depth.end * panel_width : nullptr;
+      const float* next_block =
+          depth.end < p.k ? p.b.data + columns.begin * p.k + words(depth.end) * panel_width : nullptr;
       task.upcoming = width < remaining ? task.b + task.panel_stride : next_block;
+    } else if (p.bf16) {
+      round_panel(p.b.from(depth.begin, column), depth.size(), width, workspace().b);
+      task.b = workspace().b;
     } else if (b_in_place && width % lanes == 0) {
       task.b = p.b.at(depth.begin, column);
       task.b_stride = p.b.row_stride;
@@ -262,21 +283,27 @@ void multiply_by_dots(const Product<float>& p, Range rows, Range columns) {
   activate(p.activation, p.c + rows.begin * p.c_stride + columns.begin, rows.size(), columns.size(), p.c_stride);
 }
 
-void multiply_part(const Product<float>& p, Range rows, Range columns) {
-  if (p.a.column_stride == 1 && p.b.row_stride == 1 && std::min(p.m, p.n) <= max_dot_side && p.k >= 2 * lanes) {
-    return multiply_by_dots(p, rows, columns);
-  }
-  const bool streams_b = p.m <= 2 && p.b.column_stride == 1 && p.b.row_stride > 4 * strip_width;
-  const int64_t limit = streams_b ? streamed_depth : max_depth;
-  if (p.k <= limit && rows.size() * p.k <= block_floats) return multiply_block(p, rows, columns, {0, p.k});
-  const int64_t depth = round_up(ceil_div(p.k, ceil_div(p.k, limit)), line_floats);
-  const int64_t max_height = block_floats / depth / tile_rows * tile_rows;
+/// Cuts the product into equal blocks of at most `max_terms` terms and `max_rows` rows.
+void multiply_blocks(const Product<float>& p, Range rows, Range columns, int64_t max_terms, int64_t max_rows) {
+  const int64_t depth = round_up(ceil_div(p.k, ceil_div(p.k, max_terms)), line_floats);
+  const int64_t max_height = std::min(max_rows, block_floats / std::min(depth, max_depth) / tile_rows * tile_rows);
   const int64_t height = round_up(ceil_div(rows.size(), ceil_div(rows.size(), max_height)), tile_rows);
   for (int64_t row = rows.begin; row < rows.end; row += height) {
     for (int64_t term = 0; term < p.k; term += depth) {
       multiply_block(p, {row, std::min(row + height, rows.end)}, columns, {term, std::min(term + depth, p.k)});
     }
   }
+}
+
+void multiply_part(const Product<float>& p, Range rows, Range columns) {
+  if (p.bf16) return multiply_blocks(p, rows, columns, max_depth * terms_per_word(), block_rows);
+  if (p.a.column_stride == 1 && p.b.row_stride == 1 && std::min(p.m, p.n) <= max_dot_side && p.k >= 2 * lanes) {
+    return multiply_by_dots(p, rows, columns);
+  }
+  const bool streams_b = p.m <= 2 && p.b.column_stride == 1 && p.b.row_stride > 4 * strip_width;
+  const int64_t limit = streams_b ? streamed_depth : max_depth;
+  if (p.k <= limit && rows.size() * p.k <= block_floats) return multiply_block(p, rows, columns, {0, p.k});
+  multiply_blocks(p, rows, columns, limit, rows.size());
 }
 
 }  // namespace
@@ -326,7 +353,7 @@ void pack_panel(const Matrix<float>& b, int64_t depth, int64_t columns, float* p
   }
 }
 
-constexpr ProductKernels kernels{panel_width, multiply_part, pack_panel};
+constexpr ProductKernels kernels{panel_width, multiply_part, pack_panel, round_panel};
 
 }  // namespace tenon::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

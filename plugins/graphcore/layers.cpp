@@ -223,6 +223,9 @@ TENON_OPS(pack) {
       .optional<std::string>("planType")
       .optional<int64_t>("perConvReservedTiles")
       .optional<float>("cycleBackOff")
+      .hint<Floats>("__available_memory")
+      .hint<Strings>("__partials_type")
+      .hint<Ints>("__enable_conv_dithering")
       .expansion(expand_multi_conv)
       .example("[1, 2, 5, 5], [3, 2, 2, 2], [3] <numConvs = 1>");
 

@@ -41,6 +41,7 @@ Run prepare_fused(Prepare& p) {
                                                        : Matrix<float>{nullptr, batch.n};
   if (p.has_attribute("packed_shape")) plan.b = Matrix<float>::from_packed(nullptr);
   plan.alpha = p.attribute<float>("alpha");
+  plan.bf16 = p.attribute<bool>("bf16");
   plan.activation = prepare_epilogue(p);
   if (p.input(bias_input)) same(p.input(bias_input).count(), batch.n, "the bias's size and the columns");
   return [batch, plan](Call& call) {
@@ -58,9 +59,10 @@ Run prepare_pack(Prepare& p) {
   const bool transposed = p.attribute<bool>("transposed");
   const int64_t k = p.input(0).size(transposed ? 1 : 0);
   const int64_t n = p.input(0).size(transposed ? 0 : 1);
+  const bool bf16 = p.attribute<bool>("bf16");
   return [=](Call& call) {
     const float* b = call.in<float>(0);
-    pack_matrix(transposed ? Matrix<float>{b, 1, k} : Matrix<float>{b, n}, k, n, call.out<float>(0));
+    pack_matrix(transposed ? Matrix<float>{b, 1, k} : Matrix<float>{b, n}, k, n, call.out<float>(0), bf16);
   };
 }
 
@@ -77,7 +79,7 @@ Value untransposed(Value x) {
 Values start_fusion(Rule& r) {
   const Value b = r.input(1);
   if (r.device() != "cpu" || b.dtype() != DType::float32 || !b.has_rank() || b.rank() < 2) return {};
-  return emit(fused_op, r.inputs());
+  return emit(fused_op, r.inputs(), {{"bf16", r.allows_bf16()}});
 }
 
 Values absorb_transposed_operand(Rule& r) {
@@ -111,7 +113,8 @@ Values absorb_transposed_result(Rule& r) {
   return emit(fused_op, {product.input(1), product.input(0)},
               {{"transA", !product.attribute<bool>("transB")},
                {"transB", !product.attribute<bool>("transA")},
-               {"alpha", product.attribute<double>("alpha")}});
+               {"alpha", product.attribute<double>("alpha")},
+               {"bf16", product.attribute<bool>("bf16")}});
 }
 
 Values absorb_factor(Rule& r) {
@@ -138,7 +141,7 @@ Values pack_constant(Rule& r) {
   Values inputs = r.inputs();
   Attributes attributes = r.attributes({"transB"});
   if (shape[1] > max_unpacked_columns) {
-    inputs[1] = emit("ai.tenon.PackMatrix", {b}, {{"transposed", transposed}});
+    inputs[1] = emit("ai.tenon.PackMatrix", {b}, {{"transposed", transposed}, {"bf16", r.attribute<bool>("bf16")}});
     attributes.emplace_back("packed_shape", shape);
   } else {
     if (transposed) return {};
@@ -157,6 +160,7 @@ TENON_OPS(pack) {
       .attribute("alpha", 1.0F)
       .attribute("transA", 0)
       .attribute("transB", 0)
+      .attribute("bf16", 0)
       .optional<Ints>("packed_shape")
       .shape(fused_shape)
       .kernel(DType::float32, prepare_fused)
@@ -172,6 +176,7 @@ TENON_OPS(pack) {
       .input("B", DType::float32)
       .output("packed", DType::float32)
       .attribute("transposed", 0)
+      .attribute("bf16", 0)
       .shape([](Infer& c) {
         const Dims dims = c.dims(0, "B", 2);
         const int rows = c.attribute<bool>("transposed") ? 1 : 0;

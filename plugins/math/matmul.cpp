@@ -39,14 +39,15 @@ void matmul_gradient(Gradient& g) {
 
 template <class T>
 Run prepare_matmul(Prepare& p) {
-  return [batch = ProductBatch(p.input(0).shape(), p.input(1).shape())](Call& call) {
+  return [batch = ProductBatch(p.input(0).shape(), p.input(1).shape()), bf16 = p.allows_bf16()](Call& call) {
     multiply_batch<T>(batch, {.m = batch.m,
                               .n = batch.n,
                               .k = batch.k,
                               .a = {call.in<T>(0), batch.k},
                               .b = {call.in<T>(1), batch.n},
                               .c = call.out<T>(0),
-                              .c_stride = batch.n});
+                              .c_stride = batch.n,
+                              .bf16 = bf16});
   };
 }
 
@@ -139,6 +140,10 @@ TENON_OPS(pack) {
       .input("A", "T")
       .input("B", "T")
       .output("Y", "T")
+      .hint<std::string>("__partials_type")
+      .hint<std::string>("__serialize_matmul_mode")
+      .hint<int64_t>("__serialize_matmul_factor")
+      .hint<int64_t>("__serialize_matmul_precision")
       .shape([](Infer& c) { c.set(0, product_dims(c.input(0).dims(), c.input(1).dims())); })
       .gradient(matmul_gradient)
       .kernel(DType::float32, prepare_matmul<float>)

@@ -173,6 +173,8 @@ TENON_OPS(pack) {
 
   float_conv_schema(pack, "Conv")
       .doc("Correlates X [N, C, ...] with the filters W [M, C / group, ...], and adds B.")
+      .hint<std::string>("__partials_type")
+      .hint<int64_t>("__enable_conv_dithering")
       .expansion([](Rule& r) { return convolve(r, r.input(0), r.input(1), r.input(2)); })
       .example("[2, 4, 7, 6], [6, 2, 3, 2], [6] <group = 2, strides = [2, 1], pads = [1, 0, 1, 1]>")
       .example("[1, 32, 9, 10], [32, 32, 3, 3] <pads = [1, 1, 1, 1]>");

@@ -65,8 +65,8 @@ class BackwardSweep : Sweep<T> {
         summed_units_(units.part(share.row_part, share.split.rows)),
         gate_grads_{{scratch.gate_grads(call, direction), layer.gradient_stride}, layer.chunk},
         state_grads_{scratch.state_grads(call, direction), layer.state_stride},
-        input_weights_{scratch.input_weights(call, direction), layer.hidden, layer.inputs},
-        recurrent_weights_{scratch.recurrent_weights(call, direction), layer.hidden, layer.hidden},
+        input_weights_{scratch.input_weights(call, direction), layer.hidden, layer.inputs, cell_.bf16},
+        recurrent_weights_{scratch.recurrent_weights(call, direction), layer.hidden, layer.hidden, cell_.bf16},
         packed_inputs_(scratch.packed_inputs(call, share.team.index)),
         packed_states_(scratch.packed_states(call, share.team.index)) {
     gates = {this->taped_gates(tape_), layer.steps + 1};
@@ -208,7 +208,8 @@ class BackwardSweep : Sweep<T> {
                                   .b = Matrix<T>::from_packed(multiplied),
                                   .c = weight_rows(index, cell_.gates(), gate, width),
                                   .c_stride = width,
-                                  .accumulate = true});
+                                  .accumulate = true,
+                                  .bf16 = cell_.bf16});
   }
 
   void add_column_sums(Span steps, int slot, T* sums) const {
@@ -229,7 +230,7 @@ class BackwardSweep : Sweep<T> {
     if (gate == 0 || recurrence.reads_spare) {
       const Rows<T> source = gate == 0 ? states.at(schedule, steps.begin)
                                        : gates.at(schedule, steps.begin).from(0, Cell::spare_slot * layer.slot);
-      pack_matrix({source.data, source.stride}, row_count(steps), layer.hidden, packed_states_);
+      pack_matrix({source.data, source.stride}, row_count(steps), layer.hidden, packed_states_, cell_.bf16);
     }
     add_to_weight(r_grad, gate, steps, recurrence.slot, packed_states_, layer.hidden);
   }
@@ -248,7 +249,7 @@ class BackwardSweep : Sweep<T> {
   void add_weight_gradients(Span chunk) const {
     if (output(w_grad) != nullptr) {
       const int64_t count = this->gather_inputs(chunk, {0, layer.batch});
-      pack_matrix({inputs.data, inputs.stride}, count, layer.inputs, packed_inputs_);
+      pack_matrix({inputs.data, inputs.stride}, count, layer.inputs, packed_inputs_, cell_.bf16);
     }
     // Gate by gate, so that each slot of gradients comes into the cache once.
     for (int gate = 0; gate < cell_.gates(); ++gate) {
@@ -274,7 +275,8 @@ class BackwardSweep : Sweep<T> {
                                  .b = input_weights_(gate, 0),
                                  .c = inputs.data,
                                  .c_stride = inputs.stride,
-                                 .accumulate = gate > 0});
+                                 .accumulate = gate > 0,
+                                 .bf16 = cell_.bf16});
     }
     T* gradient = output(x_grad);
     for (int64_t at = mine.begin, step = chunk.begin; at < mine.end; ++at) {

@@ -61,6 +61,7 @@ struct Cell {
   double clip;                                                 // infinite if there is none
   std::array<std::array<ActivationFunction, 3>, 2> functions;  // ONNX's f, g and h for each direction
   bool usual;                                                  // the default functions, and no clip
+  bool bf16;                                                   // products round their operands
 };
 
 template <class T>

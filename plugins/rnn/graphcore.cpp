@@ -54,6 +54,7 @@ TENON_OPS(pack) {
       .doc(
           "An LSTM with one weight tensor [4, inputs + hidden, hidden]; the gates are forget, input, candidate, "
           "output.")
+      .traits(trait::safe_in_bf16)
       .type("T", floats)
       .input("X", "T")
       .input("Weights", "T")

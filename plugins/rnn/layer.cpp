@@ -92,7 +92,8 @@ Cell read_cell(const Signature& node, CellKind kind) {
             .input_forget = node.attribute_or("input_forget", false),
             .peepholes = static_cast<bool>(node.input(p_input)),
             .clip = node.attribute_or<double>("clip", INFINITY),
-            .usual = !node.has_attribute("clip")};
+            .usual = !node.has_attribute("clip"),
+            .bf16 = node.attribute_or("bf16", node.allows_bf16())};
   require(cell.clip > 0, "clip is ", cell.clip, ", but must be positive");
   read_functions(node, cell);
   return cell;

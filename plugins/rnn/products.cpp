@@ -103,6 +103,7 @@ namespace tenon {
 int64_t vector_width() { return *TENON_DISPATCH(lanes); }
 
 void add_outer_products(const Product<float>& product) {
+  if (product.bf16) return multiply_serial(product);
   if (product.n > 0) TENON_DISPATCH(outer_products)(product);
 }
 

@@ -168,6 +168,7 @@ Op internal_op(const Pack& pack, const char* op_type) {
       .attribute("input_forget", 0)
       .attribute("linear_before_reset", 0)
       .choice("recompute", {"none", "cell_and_tanh", "full"})
+      .attribute("bf16", 0)
       .optional<int64_t>("input_size")
       .optional<int64_t>("x_batch_first")
       .optional<Ints>("y_perm");

@@ -9,7 +9,9 @@ namespace tenon {
 struct Recurrent {
   explicit Recurrent(const Node& node) : inputs(node.inputs()), attributes(node.attributes()) {
     inputs.resize(p_input + 1);
-    if (node.domain() != "ai.tenon") set({"cell", node.op_type()});
+    if (node.domain() == "ai.tenon") return;
+    set({"cell", node.op_type()});
+    if (node.allows_bf16()) set({"bf16", 1});
   }
 
   void set(const Attribute& attribute) {

@@ -66,8 +66,9 @@ struct Sweep {
   void replay(int64_t step) const;
 
   /// Rows of up to that many steps times packed weights. The choice of kernel must not depend on the thread's share.
-  void multiply(const Product<T>& product, int64_t step, int64_t steps = 1) const {
-    if (steps * layer.batch <= few_rows) return multiply_few_rows(product, step % 2 == 1);
+  void multiply(Product<T> product, int64_t step, int64_t steps = 1) const {
+    product.bf16 = layer.cell.bf16;
+    if (steps * layer.batch <= few_rows && !product.bf16) return multiply_few_rows(product, step % 2 == 1);
     multiply_serial(product);
   }
 

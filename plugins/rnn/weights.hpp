@@ -20,13 +20,14 @@ struct GateMatrices {
     const int64_t count = some.below(columns).size();
     if (count == 0) return;
     T* first = panels(gate, some.begin);
-    pack_matrix({matrix.at(0, some.begin), matrix.row_stride, matrix.column_stride}, depth, count, first);
+    pack_matrix({matrix.at(0, some.begin), matrix.row_stride, matrix.column_stride}, depth, count, first, bf16);
     std::fill(first + packed_size(depth, count), first + depth * padded(count), T{0});
   }
 
   T* data;
   int64_t depth;
   int64_t columns;
+  bool bf16;
 };
 
 /// The transposes of W and R, and then a bias for each slot of the gates.
@@ -42,8 +43,8 @@ struct ForwardWeights {
 
   ForwardWeights(const Cell& cell, int64_t inputs, int64_t hidden, T* data)
       : cell(cell),
-        input{data, inputs, hidden},
-        recurrent{input.panels(cell.gates(), 0), hidden, hidden},
+        input{data, inputs, hidden, cell.bf16},
+        recurrent{input.panels(cell.gates(), 0), hidden, hidden, cell.bf16},
         biases{recurrent.panels(cell.gates(), 0), GateMatrices<T>::padded(hidden)} {}
 
   /// Packs some units of a gate from ONNX's tensors, of which b may be null.

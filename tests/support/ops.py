@@ -17,6 +17,7 @@ checked in float64 against central differences, and then in the inputs' own type
 import zlib
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -48,6 +49,11 @@ def random(*shape, dtype=np.float32, low=None, high=None):
         return np.asarray(_generator.standard_normal(shape)).astype(dtype)
     draw = _generator.integers if np.issubdtype(dtype, np.integer) else _generator.uniform
     return np.asarray(draw(low, high, shape)).astype(dtype)
+
+
+def in_bf16(array):
+    """The nearest numbers that bfloat16 has, as float64."""
+    return array.astype(ml_dtypes.bfloat16).astype(float)
 
 
 @dataclass

@@ -13,11 +13,9 @@ Tensors read_arrays(const std::filesystem::path& file);
 
 /// The arrays in `sources` that `wanted` names, in the files' own element types; no others are read. A file of one
 /// unnamed array serves the only one wanted. `names`, if given, receives the names of all that the files hold.
+/// .npy, .safetensors and plain IDX files are mapped, and their tensors are read-only.
 Tensors read_arrays(const std::vector<ArraySource>& sources, const std::vector<ValueInfo>& wanted,
                     std::vector<std::string>* names = nullptr);
-
-/// The one array of a file. .npy, .safetensors and plain IDX files are mapped, and their tensors are read-only.
-Tensor read_array(const std::filesystem::path& file);
 
 /// Writes atomically: .npz, .safetensors, or for one array .npy. A sequence's items are named `name.0`, `name.1` and
 /// so on, and an empty optional is left out.

@@ -128,6 +128,16 @@ def test_annotations(b):
     assert b.attribute(kept, "__recompute_output_in_backward_pass") == 1
 
 
+def test_multi_conv_takes_an_annotation_for_each_convolution_or_its_scopes(b):
+    x, w = b.constant(random(1, 2, 3)), b.constant(random(2, 2, 1))
+    with b.annotations(partials_type="half"):
+        y = b.op("ai.graphcore.MultiConv", x, w, None, numConvs=1)
+    b.annotate(y, available_memory=[1], conv_dithering=[1])
+    assert [b.attribute(y, name) for name in ("__partials_type", "__available_memory")] == ["HALF", [1.0]]
+    with pytest.raises(tenon.Error, match="'double'"):
+        b.annotate(y, partials_type=["double"])
+
+
 def test_changing_an_attribute_infers_the_later_nodes_again(b):
     moved = b.Transpose("w", perm=[0, 1])
     y = b.Relu(moved)

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import tenon
-from support import assert_close, random
+from support import assert_close, in_bf16, random
 from support.training import CROSS_ENTROPY, LINEAR, reference, samples, with_weights
 
 MSE = {"type": "mse", "output": "y", "target": "t"}
@@ -69,14 +69,9 @@ def test_float16_weights_keep_updates_that_are_below_their_precision():
 
 
 def test_bf16_rounds_the_operands_of_products_and_keeps_float32_weights():
-    import ml_dtypes
-
-    def rounded(array):
-        return array.astype(ml_dtypes.bfloat16).astype(np.float32)
-
     trainer, weights = linear(precision="bf16")
     x = random(4, 5)
-    assert_close(trainer.run(None, {"x": x})[0], rounded(rounded(x) @ rounded(weights["w"]) + rounded(weights["b"])))
+    assert_close(trainer.run(None, {"x": x})[0], in_bf16(x) @ in_bf16(weights["w"]) + weights["b"])
     assert_close(trainer.weights()["w"], weights["w"], 0)
 
 

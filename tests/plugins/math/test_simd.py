@@ -16,6 +16,7 @@ KERNEL_TESTS = {
     "test_binary.py": ["test_broadcasting", "test_comparisons_and_nan"],
     "test_reduce.py": ["test_every_set_of_axes", "test_extremes_keep_nan"],
     "test_matmul.py": ["test_every_edge_of_the_tiles", "test_epilogues"],
+    "test_bf16.py": ["test_every_edge_of_the_tiles", "test_rounding_is_to_the_nearest_even"],
     "test_along_axis.py": ["test_long_searches_with_ties_and_nan"],
     "test_quantized.py": [
         "test_a_few_large_weights_among_small_ones",

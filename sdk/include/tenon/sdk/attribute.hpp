@@ -165,6 +165,9 @@ class AttributeReader {
     return has_attribute(name) ? attribute<T>(name) : std::move(fallback);
   }
 
+  /// Whether the node's products may round their operands to bfloat16. See trait::safe_in_bf16.
+  bool allows_bf16() const { return attribute_or(TENON_BF16_ANNOTATION, false); }
+
  protected:
   const TenonNode* node_;
 };

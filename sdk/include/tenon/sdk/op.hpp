@@ -140,6 +140,11 @@ class Op {
   Op required(const char* name) const {
     return undefaulted(name, detail::attribute_type<T>(), param::required);
   }
+  /// An annotation, named `__...`, that changes no result. The Builder allows some only on the ops that declare them.
+  template <class T>
+  Op hint(const char* name) const {
+    return undefaulted(name, detail::attribute_type<T>(), TENON_PARAM_HINT);
+  }
   /// A string that is one of these; the first is the default.
   [[gnu::noinline]] Op choice(const char* name, std::initializer_list<const char*> choices) const {
     const Attribute first(name, *choices.begin());

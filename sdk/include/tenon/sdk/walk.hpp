@@ -30,8 +30,6 @@ class Walk {
   }
 
   int64_t count() const { return count_; }
-  /// The length of a whole run.
-  int64_t inner_size() const { return sizes_[0]; }
   /// Operand k's stride within a run.
   int64_t inner_stride(size_t k) const { return steps_[0][k]; }
 

@@ -125,9 +125,13 @@ enum {
   TENON_OP_COLLECTIVE = 4,         /* every replica runs it, in the graph's order */
   TENON_OP_IDENTITY = 8,           /* output 0 is input 0, so state is traced through it */
   TENON_OP_WIDENS_INTS = 16,       /* the int64 kernel serves narrower integers too, between casts */
-  TENON_OP_SAFE_IN_BF16 = 32,      /* under mixed precision, its float32 operands are rounded to bfloat16 */
+  TENON_OP_SAFE_IN_BF16 = 32,      /* with `precision: bf16`, its nodes get the annotation below */
   TENON_OP_SURROGATE_GRADIENT = 64 /* its gradient is on purpose not its derivative, as a straight-through one is */
 };
+
+/* An INT attribute of such a node, and of all that its rules emit. It lets products round their float32 operands to
+ * bfloat16; sums and results stay float32. */
+#define TENON_BF16_ANNOTATION "__bf16"
 
 /* Traits of an input, an output or an attribute. */
 enum {
@@ -143,7 +147,8 @@ enum {
   TENON_PARAM_TRAINING_ONLY = 512, /* is dropped to give the node's inference form */
   TENON_PARAM_REQUIRED = 1024,     /* an attribute that must be given */
   TENON_PARAM_STATE = 2048,        /* an initializer here is replaced by an output, after each training batch */
-  TENON_PARAM_OPAQUE = 4096        /* an output, such as a tape, that only its readers understand; it may have gaps */
+  TENON_PARAM_OPAQUE = 4096,       /* an output, such as a tape, that only its readers understand; it may have gaps */
+  TENON_PARAM_HINT = 8192          /* an annotation that is meant for this op, but changes no result */
 };
 
 typedef struct TenonParameter {
