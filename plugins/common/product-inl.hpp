@@ -38,6 +38,10 @@ HWY_INLINE Vec add_terms(Vec sum, Vec a, Vec b) {
   return hn::MulAdd(a, b, sum);
 }
 
+struct Nothing {
+  void operator()() const {}
+};
+
 /// Rows x Vectors vectors of sums. It takes 8 of them to keep the multipliers busy, so with few rows use many vectors.
 template <int Rows, int Vectors = tile_vectors>
 struct Tile {
@@ -48,12 +52,14 @@ struct Tile {
   /// Adds the product of the first Rows x depth elements of a, and of `depth` rows of b that are b_stride apart.
   /// Within a row of b, each group of tile_vectors vectors starts panel_stride after the one before. So for a packed
   /// matrix of k rows the strides are panel_width and k * panel_width, and for a row-major one the default serves.
-  template <bool Pairs = false>
+  /// each_term() is called once for each of the `depth` terms.
+  template <bool Pairs = false, class F = Nothing>
   HWY_INLINE void add_product(const Matrix<float>& a, const float* b, int64_t b_stride, int64_t depth,
-                              int64_t panel_stride = panel_width) {
+                              int64_t panel_stride = panel_width, F each_term = {}) {
     const float* column = a.data;
 #pragma GCC unroll 2
     for (int64_t left = depth; left > 0; --left, column += a.column_stride, b += b_stride) {
+      each_term();
       Vec right[Vectors];
       unrolled<Vectors>(
           [&](int v) HWY_ATTR { right[v] = load(b + v / tile_vectors * panel_stride + v % tile_vectors * lanes); });

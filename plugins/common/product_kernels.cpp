@@ -26,6 +26,7 @@ constexpr int wide_vectors(int64_t rows) { return tile_vectors == 4 ? 8 : rows =
 /// With up to this many rows or columns, dot products beat transposing b into panels.
 constexpr int64_t max_dot_side = 4;
 constexpr int64_t line_floats = 16;
+constexpr int64_t line_bytes = 64;
 /// The columns of b that are packed together, so that its rows are read several cache lines at a time.
 constexpr int64_t strip_width = 64;
 /// Rows that are a multiple of this far apart compete for a few sets of the cache.
@@ -58,25 +59,18 @@ struct TileTask {
   int64_t c_stride;
   bool relu;
   bool pairs;             // a and b hold words of two terms, which `depth` counts
-  const float* upcoming;  // rows of the next panel, which are fetched meanwhile: at most one for every two terms
-  int64_t upcoming_rows;
+  const char* upcoming;   // a part of the next panel, which is fetched meanwhile
+  int64_t upcoming_step;  // its bytes for each term
 };
 
 template <int Rows, int Vectors, bool Pairs>
 void run_tile(const TileTask& task) {
   Tile<Rows, Vectors> tile;
-  Matrix<float> a = task.a;
-  const float* b = task.b;
-  if constexpr (Rows > 2 && Vectors == tile_vectors) {
-    for (int64_t i = 0; i < task.upcoming_rows; ++i, a.data += 2 * a.column_stride, b += 2 * panel_width) {
-      for (int64_t j = 0; j < panel_width; j += line_floats)
-        __builtin_prefetch(task.upcoming + i * panel_width + j, 0, 2);
-      tile.template add_product<Pairs>(a, b, panel_width, 2);
-    }
-    tile.template add_product<Pairs>(a, b, task.b_stride, task.depth - 2 * task.upcoming_rows);
-  } else {
-    tile.template add_product<Pairs>(a, b, task.b_stride, task.depth, task.panel_stride);
-  }
+  auto fetch = [upcoming = task.upcoming, step = task.upcoming_step]() mutable {
+    if constexpr (Rows > 2 && Vectors == tile_vectors)
+      __builtin_prefetch(std::exchange(upcoming, upcoming + step), 0, 2);
+  };
+  tile.template add_product<Pairs>(task.a, task.b, task.b_stride, task.depth, task.panel_stride, fetch);
   const int64_t stride = task.c_stride;
   if (task.alpha != 1) tile.for_each([&](int, int, Vec& sum) HWY_ATTR { sum *= splat(task.alpha); });
   if (task.bias != nullptr) tile.for_each([&](int, int v, Vec& sum) HWY_ATTR { sum += load(task.bias + v * lanes); });
@@ -169,20 +163,21 @@ void pack_strip(const Matrix<float> b, int64_t depth, int64_t columns, float* pa
 
 /// Runs the tiles of a block of rows against one panel. `task` describes the first.
 void run_panel(TileTask task, int64_t rows, int64_t columns, bool a_is_tiled, Activation late) {
-  int64_t to_fetch = task.upcoming != nullptr ? task.depth : 0;
-  const int64_t share = to_fetch > 0 ? std::min(ceil_div(to_fetch, ceil_div(rows, tile_rows)), task.depth / 2) : 0;
+  if (task.upcoming != nullptr) {
+    task.upcoming_step = std::min(ceil_div(panel_width * sizeof(float), ceil_div(rows, tile_rows)), line_bytes);
+  } else {
+    task.upcoming = reinterpret_cast<const char*>(task.b);
+  }
   for (int64_t row = 0, height = 0; row < rows; row += height) {
     height = tile_height(rows - row);
     if (a_is_tiled) task.a = {task.a.data, 1, height};
-    task.upcoming_rows = std::min(share, to_fetch);
     if (columns % lanes == 0) {
       run_whole_tile(task, height, columns / lanes);
     } else {
       run_edge_tile(task, height, columns);
     }
     if (late != Activation::none) activate(late, task.c, height, columns, task.c_stride);
-    to_fetch -= task.upcoming_rows;
-    task.upcoming += task.upcoming_rows * panel_width;
+    task.upcoming += task.upcoming_step * task.depth;
     task.a.data += height * (a_is_tiled ? task.depth : task.a.row_stride);
     task.c += height * task.c_stride;
     if (task.addend != nullptr) task.addend += height * task.c_stride;
@@ -230,7 +225,7 @@ void multiply_block(const Product<float>& p, Range rows, Range columns, Range de
       task.panel_stride = p.k * panel_width;
       const float* next_block =
           depth.end < p.k ? p.b.data + columns.begin * p.k + words(depth.end) * panel_width : nullptr;
-      task.upcoming = width < remaining ? task.b + task.panel_stride : next_block;
+      task.upcoming = reinterpret_cast<const char*>(width < remaining ? task.b + task.panel_stride : next_block);
     } else if (p.bf16) {
       round_panel(p.b.from(depth.begin, column), depth.size(), width, workspace().b);
       task.b = workspace().b;
