@@ -28,6 +28,13 @@ def test_the_example_reaches_86_percent_and_onnxruntime_agrees(tmp_path):
     assert (logits.argmax(axis=1) == label).mean() == pytest.approx(accuracy, abs=2.5e-4)
 
 
+@pytest.mark.unsanitized("as the test above")
+def test_the_example_reaches_86_percent_in_bf16(tmp_path):
+    cli("train", EXAMPLE, "--set", "precision=bf16", cwd=tmp_path)
+    last = json.loads((tmp_path / "runs/fashion_lstm/metrics.jsonl").read_text().splitlines()[-1])
+    assert last["val_accuracy"] >= 0.86
+
+
 def test_the_graph_network_finds_the_communities(tmp_path):
     cli("train", ROOT / "configs/graph_gcn.yaml", cwd=tmp_path)
     last = json.loads((tmp_path / "runs/graph_gcn/metrics.jsonl").read_text().splitlines()[-1])
