@@ -101,6 +101,7 @@ class Equations {
   void backward(Rows<T> gate_grads, Rows<T> state_grads) const {
     for (int64_t row = 0; row < step_.rows; ++row) {
       const Backward at{step_.gates[row], step_.state[row], gate_grads[row], state_grads[row]};
+      if (row + 1 < step_.rows) prefetch(step_.gates[row + 1], gate_grads[row + 1]);
       switch (step_.cell.kind) {
         case CellKind::rnn: rnn(at); break;
         case CellKind::gru: gru(at); break;
@@ -128,6 +129,16 @@ class Equations {
   HWY_INLINE void for_units(const F& body) const {
     const int64_t units = step_.units;
     for (int64_t u = 0; u < units; u += lanes_of<T>) body(u);
+  }
+
+  /// The tape has left the near caches by the backward pass, and another core has read the gradients' lines.
+  HWY_INLINE void prefetch(const T* gates, T* gate_grads) const {
+    for (int slot = 0; slot < step_.cell.gate_slots(); ++slot) {
+      for (int64_t u = 0; u < step_.units; u += 64 / sizeof(T)) {
+        __builtin_prefetch(gates + slot * slot_ + u);
+        __builtin_prefetch(gate_grads + slot * slot_ + u, 1);
+      }
+    }
   }
 
   /// Replaces a gate's products by what its function keeps of them. Short loops like this one overlap their

@@ -11,9 +11,9 @@ namespace {
 
 constexpr int64_t line_floats = 16;
 
-template <int Rows>
+template <int Rows, int Vectors>
 HWY_NOINLINE void add_tile(const Product<float>& p, int64_t row, int64_t column) {
-  Tile<Rows> tile;
+  Tile<Rows, Vectors> tile;
   tile.add_product({p.a.data + row, 1, p.a.column_stride}, p.b.data + column * p.k, panel_width, p.k);
   const int64_t stride = p.c_stride;
   const int64_t width = p.n - column;
@@ -29,6 +29,11 @@ HWY_NOINLINE void add_tile(const Product<float>& p, int64_t row, int64_t column)
   });
 }
 
+template <int Vectors>
+auto tile_of(int64_t height) {
+  return height == tile_rows ? add_tile<tile_rows, Vectors> : height == 4 ? add_tile<4, Vectors> : add_tile<1, Vectors>;
+}
+
 /// Tiles of 4 rows use up what a power of two leaves over.
 int64_t tile_height(int64_t rows_left) {
   if (rows_left >= tile_rows && rows_left != 8) return tile_rows;
@@ -42,7 +47,6 @@ void outer_products(const Product<float>& p) {
   int64_t fetched_term = 0;
   for (int64_t row = 0, height = 0; row < p.m; row += height) {
     height = tile_height(p.m - row);
-    const auto add = height == tile_rows ? add_tile<tile_rows> : height == 4 ? add_tile<4> : add_tile<1>;
     for (int64_t column = 0; column < p.n; column += panel_width) {
       for (int64_t i = 0; i < fetches && fetched_row < p.m; ++i) {
         __builtin_prefetch(p.a.at(fetched_row, fetched_term), 0, 2);
@@ -50,7 +54,8 @@ void outer_products(const Product<float>& p) {
         fetched_term = 0;
         fetched_row += line_floats;
       }
-      add(p, row, column);
+      const bool is_narrow = p.n - column <= panel_width / 2;
+      (is_narrow ? tile_of<tile_vectors / 2>(height) : tile_of<tile_vectors>(height))(p, row, column);
     }
   }
 }
