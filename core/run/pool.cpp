@@ -78,10 +78,9 @@ void Offer::make(Work work, void* user, int& next_worker, int most_workers) {
   worker_ = nullptr;
 }
 
-void Offer::allow_time() const {
-  // Long enough for a sleeping worker to wake, or for a virtual machine's host to give its core back.
-  constexpr auto patience = 150us;
-  if (worker_ != nullptr) wait_until([&] { return !worker_->holds(*this); }, patience);
+void Offer::allow_time(std::chrono::steady_clock::time_point deadline) const {
+  if (worker_ == nullptr) return;
+  wait_until([&] { return !worker_->holds(*this); }, deadline - std::chrono::steady_clock::now());
 }
 
 bool Offer::take_back() {

@@ -11,7 +11,7 @@ namespace tenon {
 /// Spins until done(), or returns false once `limit` has passed. After a while it lets other threads run, since what
 /// it waits for may need this core; but not at once, since a busy neighbour would keep the core for milliseconds.
 template <class F>
-bool wait_until(F done, std::chrono::microseconds limit = std::chrono::hours(24 * 365)) {
+bool wait_until(F done, std::chrono::nanoseconds limit = std::chrono::hours(24 * 365)) {
   constexpr std::chrono::microseconds before_yielding(500);
   constexpr int spins_per_look = 32;  // at the clock
   std::chrono::steady_clock::time_point start;
@@ -36,8 +36,8 @@ class alignas(64) Offer {
 
   /// Looks for an idle worker from `next_worker` on, of the first `most_workers`. There may be none.
   void make(Work work, void* user, int& next_worker, int most_workers);
-  /// Gives the worker a moment to begin.
-  void allow_time() const;
+  /// Waits for the worker to begin, but not past the deadline.
+  void allow_time(std::chrono::steady_clock::time_point deadline) const;
   /// True if no worker has begun it, and now none will.
   bool take_back();
   /// After take_back(): waits for a worker that had begun.

@@ -2,9 +2,13 @@
 
 #include <sched.h>
 
+#include <algorithm>
+#include <chrono>
+#include <cmath>
 #include <memory>
 #include <span>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "core/packs/host.hpp"
@@ -26,7 +30,9 @@ struct TenonTeam {
   std::atomic<bool> failed = false;
   std::string error;
   alignas(64) std::atomic<int> waiting = 0;
+  std::atomic<int> latest_core = -1;  // of the member that came to the barrier most recently
   alignas(64) std::atomic<unsigned> generation = 0;
+  std::atomic<bool> crowded = false;  // two members came to the last barrier on one core
 };
 
 namespace tenon {
@@ -84,8 +90,16 @@ TenonStatus parallel_for(int64_t count, int64_t grain, TenonStatus (*body)(void*
   return team.status();
 }
 
+/// How long a team waits for its workers: about a tenth of the time that one thread would take. A sleeping worker
+/// mostly wakes within the least of this, but on a virtual machine it can take milliseconds.
+std::chrono::microseconds patience(double multiplications) {
+  constexpr double per_microsecond = 40e3;
+  return std::chrono::microseconds(std::lround(std::clamp(multiplications / per_microsecond / 10, 150.0, 20e3)));
+}
+
 /// The team is the workers that begin in time.
-TenonStatus run_team(int32_t limit, TenonStatus (*body)(void*, TenonTeam*, int32_t, int32_t), void* user) {
+TenonStatus run_team(int32_t limit, double multiplications, TenonStatus (*body)(void*, TenonTeam*, int32_t, int32_t),
+                     void* user) {
   const int helpers = std::max(std::min(limit, thread_limit) - 1, 0);
   const ThreadScope nested(1);
   TenonTeam team;
@@ -95,8 +109,9 @@ TenonStatus run_team(int32_t limit, TenonStatus (*body)(void*, TenonTeam*, int32
   };
   const std::span<Offer> offers = offer_work(helpers, work);
   int size = 1;
+  const auto deadline = std::chrono::steady_clock::now() + patience(multiplications);
   for (Offer& offer : offers) {
-    offer.allow_time();
+    offer.allow_time(deadline);
     if (!offer.take_back()) offer.index = size++;
   }
   team.size.store(size, std::memory_order_release);
@@ -107,11 +122,20 @@ TenonStatus run_team(int32_t limit, TenonStatus (*body)(void*, TenonTeam*, int32
 
 TenonStatus barrier(TenonTeam* team) {
   const unsigned generation = team->generation.load(std::memory_order_acquire);
+  const int core = sched_getcpu();
+  const bool shares_core = team->latest_core.exchange(core, std::memory_order_relaxed) == core;
   if (team->waiting.fetch_add(1, std::memory_order_acq_rel) + 1 == team->size) {
+    // A needless store would cost the spinning members a cache miss.
+    if (team->crowded != shares_core) team->crowded = shares_core;
     team->waiting.store(0, std::memory_order_relaxed);
     team->generation.store(generation + 1, std::memory_order_release);
   }
-  wait_until([&] { return team->generation.load(std::memory_order_acquire) != generation || team->failed; });
+  wait_until([&] {
+    if (team->generation.load(std::memory_order_acquire) != generation || team->failed) return true;
+    // Spinning would keep the core from the member that is awaited.
+    if (team->crowded.load(std::memory_order_relaxed)) std::this_thread::yield();
+    return false;
+  });
   return team->failed ? host().fail("another thread of the team failed") : TENON_OK;
 }
 

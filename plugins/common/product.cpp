@@ -119,14 +119,15 @@ void multiply_in_halves(const Product<float>& p) {
   halves[0].k = middle;
   halves[1].alpha = p.alpha;
   halves[1].bf16 = p.bf16;
-  run_team(thread_count(), [&](const Team& team) {
-    // The first members take the first half, and so the rows of a batch that they are likely to have written.
-    for (int64_t row = team.begin(2 * p.m), end = team.end(2 * p.m); row < end; row = (row / p.m + 1) * p.m) {
+  parallel_for(2 * p.m, 1, [&](int64_t begin, int64_t end) {
+    // The first threads take the first half, and so the rows of a batch that they are likely to have written.
+    for (int64_t row = begin; row < end; row = (row / p.m + 1) * p.m) {
       const int64_t half = row / p.m;
       multiply_floats(halves[half], {row % p.m, std::min(end - half * p.m, p.m)}, {0, p.n});
     }
-    team.barrier();
-    for (int64_t row = team.begin(p.m); row < team.end(p.m); ++row) {
+  });
+  parallel_for(p.m, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
       float* sums = p.c + row * p.c_stride;
       std::transform(sums, sums + p.n, second_sums + row * p.n, sums, std::plus());
     }

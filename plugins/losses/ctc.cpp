@@ -55,8 +55,8 @@ class CtcKernel {
     load_as(call.input(targets_input).dtype(), call.input(targets_input).raw(), batch_ * width_, given_targets_(call));
     // Samples differ in cost, so each thread takes the next when it is free.
     std::atomic<int64_t> next = 0;
-    run_team(threads_, [&](const Team& team) {
-      for (int64_t n = next++; n < batch_; n = next++) call.out<T>(0)[n] = sample_loss(call, n, team.index);
+    parallel_for(threads_, 1, [&](int64_t /*begin*/, int64_t /*end*/, int thread) {
+      for (int64_t n = next++; n < batch_; n = next++) call.out<T>(0)[n] = sample_loss(call, n, thread);
     });
   }
 

@@ -112,7 +112,8 @@ int64_t unit_granule();
 /// Calls work(share) on each thread of the split.
 template <class F>
 void run_shares(const Layer& layer, const Split& planned, const F& work) {
-  run_team(planned.threads(), [&](const Team& team) {
+  const int64_t weights = layer.directions * layer.cell.gates() * layer.hidden * (layer.inputs + layer.hidden);
+  run_team(planned.threads(), static_cast<double>(weights) * layer.steps * layer.batch, [&](const Team& team) {
     if (team.size == planned.threads()) return work(Share(layer, planned, team));
     // The host had fewer threads to give.
     if (team.index == 0) work(Share(layer, Split(layer, 1, false), team));

@@ -1,10 +1,11 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import tenon
-from support import assert_close, random
+from support import Const, Op, assert_close, random
 from support.training import with_weights
 
 MODEL = """g (float[N, 64] x, int64 trips, float[1] scale, int64[1] row) => (y, found, picked) <float[1] scale = {1}> {
@@ -31,3 +32,20 @@ def test_callers_share_a_session_with_loops_fed_weights_changing_shapes_and_mist
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(call, range(len(inputs))))
+
+
+def test_a_team_whose_threads_share_one_core_gives_one_threads_result():
+    operands = random(40, 4, 64), Const(random(1, 2048, 64) / 8), Const(random(1, 2048, 512) / 24)
+    alone, team = (Op("LSTM", *operands, hidden_size=512, options={"threads": n, "device": "cpu"}) for n in (1, 2))
+    team.run()  # starts the worker
+    cores = os.sched_getaffinity(0)
+
+    def pin(allowed):
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), allowed)
+
+    pin({min(cores)})
+    try:
+        assert_close(team.run(), alone.run(), tolerance=0)
+    finally:
+        pin(cores)

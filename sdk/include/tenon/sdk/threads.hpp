@@ -43,13 +43,15 @@ struct Team {
   int size;
 };
 
-/// Calls body(team) on each of up to `limit` threads.
+/// Calls body(team) on each of up to `limit` threads. `work` is a rough count of all their multiplications: the more,
+/// the longer the host waits for a thread that is slow to wake. Without barriers, parallel_for is the better choice,
+/// since a late thread still gets its range.
 template <class F>
-void run_team(int limit, const F& body) {
+void run_team(int limit, double work, const F& body) {
   const auto member = [](void* user, TenonTeam* team, int32_t thread, int32_t threads) {
     return detail::guarded([&] { (*static_cast<const F*>(user))(Team{team, thread, threads}); });
   };
-  detail::check(detail::host->team(limit, member, const_cast<F*>(&body)));
+  detail::check(detail::host->team(limit, work, member, const_cast<F*>(&body)));
 }
 
 }  // namespace tenon

@@ -367,12 +367,13 @@ typedef struct TenonHost {
 
   /* Threads, inside prepare or a run. Nested calls get one thread. parallel_for splits [0, count) into at most one
    * range per thread; `grain` hints at the shortest that is worth a thread. A team runs its body once on each of up to
-   * `limit` threads. */
+   * `limit` threads. `work` is a rough count of all their multiplications: the more, the longer the host waits for a
+   * thread that is slow to wake. */
   int32_t (*thread_count)(void);
   TenonStatus (*parallel_for)(int64_t count, int64_t grain,
                               TenonStatus (*body)(void* user, int64_t begin, int64_t end, int32_t thread), void* user);
-  TenonStatus (*team)(int32_t limit, TenonStatus (*body)(void* user, TenonTeam*, int32_t thread, int32_t threads),
-                      void* user);
+  TenonStatus (*team)(int32_t limit, double work,
+                      TenonStatus (*body)(void* user, TenonTeam*, int32_t thread, int32_t threads), void* user);
   TenonStatus (*barrier)(TenonTeam*); /* fails once another member has */
 
   /* Inside a rule. Values and nodes live until the rule returns. */
