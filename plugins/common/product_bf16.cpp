@@ -52,7 +52,7 @@ struct Pairs {
   }
 };
 #else
-using Pairs = Singles;
+struct Pairs : Singles {};
 #endif
 
 /// For `lines` sums whose terms are contiguous. Each becomes a row of `to`.

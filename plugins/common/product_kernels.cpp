@@ -67,8 +67,7 @@ template <int Rows, int Vectors, bool Pairs>
 void run_tile(const TileTask& task) {
   Tile<Rows, Vectors> tile;
   auto fetch = [upcoming = task.upcoming, step = task.upcoming_step]() mutable {
-    if constexpr (Rows > 2 && Vectors == tile_vectors)
-      __builtin_prefetch(std::exchange(upcoming, upcoming + step), 0, 2);
+    if (Rows > 2 && Vectors == tile_vectors) __builtin_prefetch(std::exchange(upcoming, upcoming + step), 0, 2);
   };
   tile.template add_product<Pairs>(task.a, task.b, task.b_stride, task.depth, task.panel_stride, fetch);
   const int64_t stride = task.c_stride;
@@ -99,7 +98,8 @@ TileKernel tile_kernel(int64_t rows, int64_t vectors) {
 
 void run_whole_tile(const TileTask& task, int64_t rows, int64_t vectors) {
   constexpr bool has_pairs = HWY_TARGET == HWY_AVX3;
-  (has_pairs && task.pairs ? tile_kernel<has_pairs>(rows, vectors) : tile_kernel<false>(rows, vectors))(task);
+  if (has_pairs && task.pairs) return tile_kernel<has_pairs>(rows, vectors)(task);
+  tile_kernel<false>(rows, vectors)(task);
 }
 
 /// A tile whose last vector is partial goes through a buffer.
