@@ -92,7 +92,7 @@ class NewNode {
     for (int64_t k = 0; k < count; ++k) add_output(draft_.unused_name(draft_.scoped(text(node_.op_type, ":", k))));
   }
 
-  /// Adds the node after a Constant for each of its literals, which nothing can refuse.
+  /// Adds the node after a constant node for each of its literals, which nothing can refuse.
   Outputs commit() {
     const std::string made = outputs_.empty() ? "an unnamed node" : "the node that makes '" + outputs_[0] + "'";
     const std::string label =
@@ -124,14 +124,15 @@ class NewNode {
   }
 
   ir::Value* add_literal(const Operand& operand, const Parameter& parameter) {
+    constant_op_ = &draft_.registry().required_role("constant");
     Tensor data = owned_copy(*operand.constant);
     if (!operand.has_exact_type) data = data.converted(type_for(parameter, data.dtype()));
     return literals_.emplace_back(block_.graph->add_value("", std::move(data)));
   }
 
   void add_constant_node(ir::Value* literal, const std::string& label) {
-    ir::Node node{{}, "", "", "Constant", draft_.opset("")};
-    const std::string wanted = draft_.scoped("Constant:0");
+    ir::Node node{{}, "", constant_op_->domain, constant_op_->op_type, draft_.opset(constant_op_->domain)};
+    const std::string wanted = draft_.scoped(node.op_type + ":0");
     literal->name = draft_.unused_name(wanted);
     while (std::count(outputs_.begin(), outputs_.end(), literal->name) > 0)
       literal->name = draft_.unused_name(literal->name + "/1");
@@ -158,8 +159,14 @@ class NewNode {
   const SourceLine& at_;
   ir::Node node_;
   std::vector<ir::Value*> literals_;
+  const OpEntry* constant_op_ = nullptr;  ///< makes the literals
   Outputs outputs_;
 };
+
+std::string type_in_role(const Draft& draft, std::string_view role, const SourceLine& at) {
+  const OpEntry& op = blame(at, [&]() -> const OpEntry& { return draft.registry().required_role(role); });
+  return qualified(op.domain, op.op_type);
+}
 
 ir::Node& producer_of(const Draft& draft, const Block& block, const std::string& tensor) {
   ir::Node* node = draft.find(block, tensor).producer;
@@ -204,12 +211,12 @@ Outputs Builder::op(const std::string& type, const std::vector<Operand>& inputs,
 }
 
 std::string Builder::constant(const Tensor& data, const SourceLine& at) {
-  return op("Constant", {}, {{"value", data}}, {}, at);
+  return op(type_in_role(*draft_, "constant", at), {}, {{"value", data}}, {}, at);
 }
 
 std::string Builder::checkpoint(const std::string& tensor, const SourceLine& at) {
   const Scope kept = annotations({{"recompute", "checkpoint"}}, at);
-  return op("Identity", {tensor}, {}, {}, at);
+  return op(type_in_role(*draft_, "identity", at), {tensor}, {}, {}, at);
 }
 
 void Builder::annotate(const std::string& tensor, const NodeAttributes& annotations, const SourceLine& at) {

@@ -143,7 +143,7 @@ Values Emitter::settle(Node& node) {
   if (op.rules[TENON_RULE_EXPANSION] && (!can_run || is_foreign)) {
     const bool met_before = std::exchange(context_.met_foreign_op, false);
     const Values results = expand(node);
-    // In standard form, an op such as Conv is itself, and its expansion only tells the types of its outputs.
+    // In standard form, a standard op is itself, and its expansion only tells the types of its outputs.
     const bool stays = context_.met_foreign_op && &op == context_.registry->find("", op.op_type, INT32_MAX);
     context_.met_foreign_op = met_before || (context_.met_foreign_op && !stays);
     if (!stays) return results;
@@ -261,9 +261,8 @@ Values Emitter::emit(const OpEntry& op, Values inputs, std::vector<ir::Attribute
 }
 
 Value* Emitter::emit_role(const std::string& role, Values inputs, std::vector<ir::Attribute> attributes) {
-  const OpEntry* op = context_.registry->role(role);
-  require(op != nullptr, "an op is missing; no pack offers one for the role '", role, "'");
-  const Values results = emit(*op, std::move(inputs), std::move(attributes), op->outputs.empty() ? 0 : 1);
+  const OpEntry& op = context_.registry->required_role(role);
+  const Values results = emit(op, std::move(inputs), std::move(attributes), op.outputs.empty() ? 0 : 1);
   return results.empty() ? nullptr : results[0];
 }
 

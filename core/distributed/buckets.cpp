@@ -46,8 +46,7 @@ std::vector<Bucket> fill_buckets(const ir::Graph& graph, const Layout& layout, c
 }  // namespace
 
 Values sum_in_buckets(Emitter& emitter, const Layout& layout, const Values& weights, Values gradients, bool scatters) {
-  const OpEntry* finish = emitter.context().registry->role("finish_bucket");
-  require(finish != nullptr, "an op is missing; no pack offers one for the role 'finish_bucket'");
+  const OpEntry& finish = emitter.context().registry->required_role("finish_bucket");
   const std::vector<Bucket> buckets = fill_buckets(emitter.graph(), layout, weights, gradients);
   const auto attributes_of = [&](const Bucket& bucket) {
     return std::vector{bucket.grouping.attribute(layout.replicas.count()),
@@ -69,7 +68,7 @@ Values sum_in_buckets(Emitter& emitter, const Layout& layout, const Values& weig
     const std::vector<size_t>& members = buckets[b].members;
     Values operands = {tickets[b]};
     for (const size_t i : members) operands.push_back(weights[i]);
-    const Values sums = emitter.emit(*finish, operands, attributes_of(buckets[b]), members.size());
+    const Values sums = emitter.emit(finish, operands, attributes_of(buckets[b]), members.size());
     for (size_t k = 0; k < members.size(); ++k) gradients[members[k]] = sums[k];
   }
   return gradients;

@@ -92,7 +92,7 @@ struct Node : TenonNode {
   bool retired = false;      ///< nothing reads its outputs' elements any more
 };
 
-/// "node 'conv1' (Conv, pack nn)"
+/// "node 'NAME' (OP, pack PACK)"
 std::string describe(const Node& node);
 
 /// What a file says of a value.

@@ -108,7 +108,8 @@ class Writer {
     }
   }
 
-  /// The format has no other way to give a value a second name.
+  /// The format has no other way to give a value a second name. This is no role: a model is saved without packs, for
+  /// readers that know only ONNX's own op.
   static void write_alias(const std::string& from, const std::string& to, onnx::GraphProto& graph) {
     onnx::NodeProto& node = *graph.add_node();
     node.set_op_type("Identity");

@@ -90,7 +90,7 @@ struct OpEntry : TenonOp {
   bool is_overridden = false;  ///< has a CPU kernel from a pack that does not define it
 };
 
-/// "Relu", or "com.acme.Cube"
+/// "domain.type", or the type alone in ONNX's own domain.
 std::string qualified(std::string_view domain, std::string_view op_type);
 
 struct RewriteEntry {

@@ -142,6 +142,12 @@ const OpEntry* Registry::role(std::string_view name) const {
   return found == roles_.end() ? nullptr : found->second;
 }
 
+const OpEntry& Registry::required_role(std::string_view name) const {
+  const OpEntry* op = role(name);
+  require(op != nullptr, "an op is missing; no pack offers one for the role '", name, "'");
+  return *op;
+}
+
 std::vector<std::string> Registry::roles(std::string_view prefix) const {
   std::vector<std::string> names;
   for (const auto& [name, op] : roles_) {

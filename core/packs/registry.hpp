@@ -38,6 +38,8 @@ class Registry {
   int newest_opset(const std::string& domain) const;
   /// The op that plays a role; null if none does.
   const OpEntry* role(std::string_view name) const;
+  /// The same, but an error if none does.
+  const OpEntry& required_role(std::string_view name) const;
   /// What follows `prefix` in the roles that start with it: the losses, for "loss:".
   std::vector<std::string> roles(std::string_view prefix) const;
   const void* service(const std::string& name) const;

@@ -41,7 +41,7 @@ class Resaved : public Compilation {
   }
 
  private:
-  /// Whether an op reads it as a setting, as Resize does its scales.
+  /// Whether an op reads it as a setting, such as a scale to resize by.
   bool is_setting(const ir::Value& initializer) const {
     return std::any_of(initializer.uses.begin(), initializer.uses.end(), [&](const ir::Use& use) {
       const auto [user, i] = use;

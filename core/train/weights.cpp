@@ -100,7 +100,7 @@ struct Reach {
   bool any(const Value* value) const { return as_operand.contains(value) || as_factor.contains(value); }
 
   std::unordered_set<const Value*> as_operand;
-  std::unordered_set<const Value*> as_factor;  ///< of Mul, Div or Pow
+  std::unordered_set<const Value*> as_factor;  ///< of a product, a quotient or a power
   std::unordered_map<const Value*, std::string> as_setting;
 };
 

@@ -102,6 +102,11 @@ std::string add_weight(Builder& self, Name name, nb::handle data, bool feedable,
   return self.weight(name, given.array(data, name), settings, given.at);
 }
 
+std::string add_constant(Builder& self, nb::handle data) {
+  Arguments given;
+  return self.constant(given.array(data, "value"), given.at);
+}
+
 Builder::Names add_op(Builder& self, Name type, const nb::tuple& inputs, const nb::dict& attributes, Name name,
                       decltype(NodeOptions::outputs) outputs) {
   Arguments given;
@@ -153,6 +158,7 @@ void bind_builder(nb::module_& module) {
       .def("input", add_input)
       .def("untyped_input", at_caller<&Builder::untyped_input, Name>)
       .def("weight", add_weight)
+      .def("constant", add_constant)
       .def("op", add_op, "type"_a, "inputs"_a, "attributes"_a, "name"_a, "outputs"_a.none())
       .def("checkpoint", at_caller<&Builder::checkpoint, Name>)
       .def("output", at_caller<&Builder::output, Name>)

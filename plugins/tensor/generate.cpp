@@ -102,6 +102,7 @@ Values expand_one_hot(Rule& r) {
 
 TENON_OPS(pack) {
   pack.op("Constant", 1)
+      .role("constant")
       .doc("The value that one of its attributes gives.")
       .output("output", any_type)
       .optional<TensorView>("value")

@@ -141,6 +141,7 @@ Values pass_through(Rule& r) { return r.input(0); }
 
 TENON_OPS(pack) {
   pack.op("Identity", 1)
+      .role("identity")
       .doc("Gives its input.")
       .input("input", "V", param::any_kind)
       .output("output", "V", param::any_kind)

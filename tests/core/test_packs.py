@@ -1,10 +1,12 @@
 """Finding, loading and refusing packs."""
 
 import json
+import re
 import shutil
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 
 import tenon
@@ -34,6 +36,25 @@ def test_without_the_rnn_pack_lstm_is_missing(tmp_path, moved):
 def test_the_core_has_no_op(tmp_path, moved):
     shutil.rmtree(tmp_path / "lib/tenon/plugins")
     assert json.loads(moved("ops", "--json").stdout) in ([], {"ops": []})
+
+
+def test_the_core_names_no_op_but_the_formats_alias():
+    ops = set(re.findall(r"^\| ([A-Z]\w+) \|", (ROOT / "docs/operators.md").read_text(), re.MULTILINE))
+    named = {
+        (file.name, word)
+        for file in (ROOT / "core").rglob("*.?pp")
+        for word in re.findall(r'"(?:[a-z]+\.)*([A-Z]\w+)[":]', file.read_text())
+        if word in ops
+    }
+    assert named == {("write.cpp", "Identity")}
+
+
+def test_the_builder_takes_its_own_nodes_from_roles():
+    b = tenon.Builder(plugins=[pack_of_tests("roles")])
+    b.output(b.checkpoint(b.Mul(b.constant(np.float32([1, 2])), 3)))
+    nodes = onnx.load_from_string(b.to_bytes()).graph.node
+    assert [node.op_type for node in nodes] == ["Literal", "Literal", "Mul", "Same"]
+    assert_close(tenon.InferenceSession(b, plugins=[pack_of_tests("roles")]).run(None, {})[0], np.float32([3, 6]))
 
 
 @pytest.mark.parametrize("pack", sorted(PLUGINS.glob("*.so")), ids=lambda file: file.stem)

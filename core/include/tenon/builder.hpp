@@ -127,10 +127,10 @@ class Builder {
   /// An initializer with a copy of `data`. It belongs to the main graph, so that it trains.
   std::string weight(const std::string& name, const Tensor& data, const WeightSettings& settings = {},
                      const SourceLine& at = {});
-  /// A Constant node, which never trains.
+  /// A constant node, which never trains.
   std::string constant(const Tensor& data, const SourceLine& at = {});
 
-  /// Checks a node, infers its outputs and adds it. `type` needs its domain, as in "ai.graphcore.LSTM", only if ONNX
+  /// Checks a node, infers its outputs and adds it. `type` needs its domain, as in "domain.type", only if ONNX
   /// or another domain has an op of the same name.
   Outputs op(const std::string& type, const std::vector<Operand>& inputs,
              const NodeAttributes& attributes = no_attributes(), const NodeOptions& options = {},

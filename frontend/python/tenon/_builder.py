@@ -105,7 +105,7 @@ class Builder:
 
     def constant(self, data: ArrayLike) -> str:
         """A Constant node, which never trains."""
-        return self._graph.op("Constant", (), {"value": np.asarray(data)}, "", None)[0]
+        return self._graph.constant(np.asarray(data))
 
     def op(
         self,

@@ -105,7 +105,7 @@ class Op {
   /// Operands with which `tenon pack check` tests the op; see docs/writing-a-pack.md.
   Op example(const char* operands) const { return with(detail::host->add_example, operands); }
   Op traits(uint32_t flags) const { return with(detail::host->add_traits, flags); }
-  /// See docs/architecture.md for the roles and their signatures.
+  /// See docs/abi.md for the roles and their signatures.
   Op role(const char* name) const { return with(detail::host->add_role, name); }
 
   /// The first type variable picks the kernel.
