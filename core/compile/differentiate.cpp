@@ -44,7 +44,7 @@ class Backward {
     };
     std::for_each(xs_.begin(), xs_.end(), activate);
     std::vector<Node*> nodes;
-    for (Node* node : ir::ancestors_in_order(std::move(roots))) {
+    for (Node* node : emitter_.graph().ancestors_in_order(roots)) {
       bool depends = false;
       for (size_t i = 0; i < node->inputs.size(); ++i) depends = depends || needs(*node, i);
       if (depends && std::count_if(node->outputs.begin(), node->outputs.end(), activate) > 0) nodes.push_back(node);

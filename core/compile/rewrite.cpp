@@ -49,44 +49,64 @@ bool try_rewrite(Emitter& emitter, const RewriteEntry& entry, Node& node) {
   const bool changed = !emitter.replaced.empty();
   if (changed && node.has(TENON_OP_SIDE_EFFECT))
     node.set_retired(std::none_of(node.outputs.begin(), node.outputs.end(), is_read));
-  if (changed) log::debug(text("rewrite ", entry.name, " at ", describe(node)));
+  if (changed && log::shows_debug()) log::debug(text("rewrite ", entry.name, " at ", describe(node)));
   std::vector<Node*> suspects = std::exchange(emitter.replaced, {});
   suspects.insert(suspects.end(), nodes.begin() + static_cast<ptrdiff_t>(old_count), nodes.end());
   retire_unread(std::move(suspects));
   return changed;
 }
 
-/// Offers each node to the rewrites, and what they make at once too, so that a chain fuses in one sweep.
-/// Returns whether another sweep may find more. Each rewrite spends from `budget`.
-bool sweep(Emitter& emitter, std::span<const RewriteEntry* const> entries, int64_t& budget) {
-  ir::Graph& graph = emitter.graph();
+/// The rewrites of one stage, by the op that they start from.
+class StageRewrites {
+ public:
+  explicit StageRewrites(std::span<const RewriteEntry* const> entries) : entries_(entries) {}
+
+  const std::vector<const RewriteEntry*>& of(const Node& node) {
+    const auto [slot, is_new] = by_op_.try_emplace(node.op);
+    if (!is_new) return slot->second;
+    const std::string op = qualified(node.domain, node.op_type);
+    std::copy_if(entries_.begin(), entries_.end(), std::back_inserter(slot->second),
+                 [&](const RewriteEntry* entry) { return entry->op.empty() || entry->op == op; });
+    return slot->second;
+  }
+
+ private:
+  std::span<const RewriteEntry* const> entries_;
+  std::unordered_map<const OpEntry*, std::vector<const RewriteEntry*>> by_op_;
+};
+
+void tidy(ir::Graph& graph) {
   graph.prune();
   retire_unread(graph.nodes);
+}
+
+/// Offers each node of a tidy graph to the rewrites, and what they make at once too, so that a chain fuses in one
+/// sweep. Leaves the graph tidy, and returns whether another sweep may find more. Each rewrite spends from `budget`.
+bool sweep(Emitter& emitter, StageRewrites& rewrites, int64_t& budget) {
+  ir::Graph& graph = emitter.graph();
+  const size_t first_count = graph.nodes.size();
   std::vector<Node*> pending(graph.nodes.rbegin(), graph.nodes.rend());
   bool changed = false;
-  while (!pending.empty()) {
+  while (!pending.empty() && budget >= 0) {
     Node& node = *pending.back();
     pending.pop_back();
-    const std::string op = qualified(node.domain, node.op_type);
-    for (const RewriteEntry* entry : entries) {
+    for (const RewriteEntry* entry : rewrites.of(node)) {
       if (node.retired) break;
-      if (!entry->op.empty() && entry->op != op) continue;
       const size_t old_count = graph.nodes.size();
       const auto place = [&] {
         return text("the rewrite '", entry->name, "' of pack ", entry->rule.pack->name, " at ", describe(node));
       };
       if (!within(place, [&] { return try_rewrite(emitter, *entry, node); })) continue;
-      if (--budget < 0) {
-        // The graph is right after every rewrite, so it can run as it is.
-        log::warning(place() + ": rewriting does not end, and is stopped here");
-        return false;
-      }
+      // The graph is right after every rewrite, so it can run as it is.
+      if (--budget < 0) log::warning(place() + ": rewriting does not end, and is stopped here");
       pending.insert(pending.end(), graph.nodes.rbegin(), graph.nodes.rend() - static_cast<ptrdiff_t>(old_count));
       changed = true;
       break;
     }
   }
-  return changed;
+  // A rule that declines may have emitted nodes first.
+  if (changed || graph.nodes.size() != first_count) tidy(graph);
+  return changed && budget >= 0;
 }
 
 }  // namespace
@@ -107,10 +127,12 @@ void rewrite(Emitter& emitter, int last_stage) {
            (context.stream ? pack != context.stream->pack() : !pack->devices.empty());
   });
   const bool was_in_place = std::exchange(emitter.in_place, true);
+  if (context.optimize) tidy(emitter.graph());
   for (auto first = all.begin(); context.optimize && first != all.end() && (*first)->stage <= last_stage;) {
     const auto last = std::find_if(first, all.end(), [&](auto* entry) { return entry->stage != (*first)->stage; });
     int64_t budget = (std::ssize(emitter.graph().nodes) + 10) * most_rewrites_per_node;
-    while (sweep(emitter, {first, last}, budget)) continue;
+    StageRewrites rewrites({first, last});
+    while (sweep(emitter, rewrites, budget)) continue;
     first = last;
   }
   emitter.in_place = was_in_place;

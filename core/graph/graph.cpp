@@ -86,6 +86,7 @@ Value* Graph::add_input(std::string value_name, Tensor type) {
 
 Node* Graph::add_node(Node node) {
   Node* added = nodes.emplace_back(&node_storage_.emplace_back(std::move(node)));
+  added->number = node_storage_.size() - 1;
   if (added->position == 0) added->position = ++last_position;
   added->gather_captures();
   for (Value*& input : added->inputs) input = current(input);
@@ -142,35 +143,37 @@ void Graph::relink() {
   for (Update& update : updates) (update.value = current(update.value))->is_result = true;
 }
 
-std::vector<Node*> ancestors_in_order(std::vector<Node*> roots) {
-  enum class Mark { found, open, done };
-  std::unordered_map<const Node*, Mark> marks;
-  std::vector<Node*> found;
+std::vector<Node*> Graph::ancestors_in_order(const std::vector<Node*>& roots) const {
+  enum class Mark : uint8_t { unseen, found, open, done };
+  std::vector<Mark> marks(node_storage_.size());
+  const auto mark = [&](const Node* node) -> Mark& { return marks[node->number]; };
+  std::vector<std::pair<int64_t, Node*>> found;  // with their positions, so that sorting need not fetch the nodes
   const auto reach = [&](Node* node) {
-    if (node != nullptr && marks.emplace(node, Mark::found).second) found.push_back(node);
+    if (node != nullptr && std::exchange(mark(node), Mark::found) == Mark::unseen)
+      found.emplace_back(node->position, node);
   };
   std::for_each(roots.begin(), roots.end(), reach);
   for (size_t i = 0; i < found.size(); ++i) {  // NOLINT(modernize-loop-convert): it grows
-    for (const Value* input : found[i]->inputs) reach(input != nullptr ? input->producer : nullptr);
+    for (const Value* input : found[i].second->inputs) reach(input != nullptr ? input->producer : nullptr);
   }
-  std::stable_sort(found.begin(), found.end(), [](Node* a, Node* b) { return a->position < b->position; });
+  std::stable_sort(found.begin(), found.end(), [](auto& a, auto& b) { return a.first < b.first; });
 
   std::vector<Node*> ordered;
   std::vector<std::pair<Node*, size_t>> path;  // each node with the next input to look at
-  for (Node* start : found) {
-    if (marks[start] == Mark::found) path.emplace_back(start, 0);
+  for (const auto& [position, start] : found) {
+    if (mark(start) == Mark::found) path.emplace_back(start, 0);
     while (!path.empty()) {
       auto& [node, next] = path.back();
-      marks[node] = Mark::open;
+      mark(node) = Mark::open;
       if (next == node->inputs.size()) {
-        marks[node] = Mark::done;
+        mark(node) = Mark::done;
         ordered.push_back(node);
         path.pop_back();
         continue;
       }
       const Value* input = node->inputs[next++];
-      if (input == nullptr || input->producer == nullptr || marks[input->producer] == Mark::done) continue;
-      if (marks[input->producer] == Mark::open) {
+      if (input == nullptr || input->producer == nullptr || mark(input->producer) == Mark::done) continue;
+      if (mark(input->producer) == Mark::open) {
         fail(describe(*node), " is part of a cycle: its input '", input->name, "' depends on its own output");
       }
       path.emplace_back(input->producer, 0);
@@ -190,7 +193,7 @@ void Graph::prune() {
   std::copy_if(nodes.begin(), nodes.end(), std::back_inserter(roots),
                [](const Node* node) { return node->has(TENON_OP_SIDE_EFFECT) && !node->retired; });
   for (Node* node : nodes) node->retired = true;
-  nodes = ancestors_in_order(std::move(roots));
+  nodes = ancestors_in_order(roots);
 
   last_position = 0;
   for (Node* node : nodes) {

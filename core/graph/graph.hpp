@@ -88,6 +88,7 @@ struct Node : TenonNode {
   std::shared_ptr<const Origin> origin;
   uint64_t stream = 0;       ///< tells its random numbers from other nodes'
   int64_t position = 0;      ///< nodes run in this order, where their inputs allow
+  size_t number = 0;         ///< how many nodes its graph had made before it
   bool only_checks = false;  ///< other nodes do its work, and plans just run its shape rule
   bool retired = false;      ///< nothing reads its outputs' elements any more
 };
@@ -138,6 +139,9 @@ class Graph {
   /// Also drops the nodes and constants that no output, update or side effect needs.
   void prune();
 
+  /// `roots`, which are its nodes or null, and all that they depend on: each after its inputs' producers, and otherwise
+  /// by position.
+  std::vector<Node*> ancestors_in_order(const std::vector<Node*>& roots) const;
   /// Calls f on each node, and on those of its bodies.
   void visit(const std::function<void(const Node&)>& f) const;
   const Declaration* declaration(const std::string& value_name) const;
@@ -161,9 +165,6 @@ class Graph {
   std::unordered_map<const Value*, Value*> capture_of_;
   std::unordered_map<const Value*, size_t> update_of_;
 };
-
-/// `roots` and all that they depend on, each after its inputs' producers, and otherwise by position.
-std::vector<Node*> ancestors_in_order(std::vector<Node*> roots);
 
 /// A deep copy of a source graph.
 std::shared_ptr<Graph> clone(const Graph& graph);

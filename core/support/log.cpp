@@ -21,6 +21,7 @@ spdlog::logger& logger() {
 
 }  // namespace
 
+bool shows_debug() { return logger().should_log(spdlog::level::debug); }
 void debug(const std::string& message) { logger().log(spdlog::level::debug, spdlog::string_view_t(message)); }
 void info(const std::string& message) { logger().log(spdlog::level::info, spdlog::string_view_t(message)); }
 void warning(const std::string& message) { logger().log(spdlog::level::warn, spdlog::string_view_t(message)); }

@@ -5,6 +5,7 @@
 
 namespace tenon::log {
 
+bool shows_debug();
 void debug(const std::string& message);
 void info(const std::string& message);
 void warning(const std::string& message);

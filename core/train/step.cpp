@@ -190,7 +190,7 @@ std::vector<ir::Node*> nodes_for_loss(const ir::Graph& source, const Registry& r
     }
     if (has_effect) roots.push_back(node);
   }
-  return ir::ancestors_in_order(std::move(roots));
+  return source.ancestors_in_order(roots);
 }
 
 StepProgram compile_step(Pass pass, const StepSource& source, const Tensors& batch, TrainingVariables& variables) {
