@@ -1,7 +1,6 @@
-find_package(Boost 1.74 REQUIRED)
+find_package(Boost 1.74 REQUIRED CONFIG)
 find_package(Threads REQUIRED)
-find_package(Protobuf REQUIRED)
-find_package(ONNX REQUIRED)
+include(${PROJECT_SOURCE_DIR}/cmake/Onnx.cmake)
 find_package(spdlog REQUIRED)
 find_package(yaml-cpp REQUIRED)
 
@@ -17,4 +16,4 @@ target_link_options(tenon_core PRIVATE LINKER:-Bsymbolic-functions LINKER:-z,def
 target_include_directories(tenon_core PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
                            $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}> $<INSTALL_INTERFACE:include>)
 target_link_libraries(tenon_core PUBLIC Tenon::sdk
-                      PRIVATE Boost::headers Threads::Threads onnx spdlog::spdlog yaml-cpp ${CMAKE_DL_LIBS})
+                      PRIVATE Boost::headers Threads::Threads ONNX::onnx spdlog::spdlog yaml-cpp ${CMAKE_DL_LIBS})

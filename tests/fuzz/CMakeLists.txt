@@ -1,6 +1,5 @@
 # Each target is built to bin/fuzz_<target>, and ctest has it replay findings/<target>.
-find_package(Protobuf REQUIRED)
-find_package(ONNX REQUIRED)
+include(${PROJECT_SOURCE_DIR}/cmake/Onnx.cmake)
 
 # -fsanitize=fuzzer would link libstdc++ ahead of the sanitizer's shared runtime, which must come first.
 execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libclang_rt.fuzzer-${CMAKE_SYSTEM_PROCESSOR}.a
@@ -18,4 +17,4 @@ foreach(target arrays checkpoint model session)
 endforeach()
 
 target_sources(fuzz_model PRIVATE model_mutator.cpp)
-target_link_libraries(fuzz_model PRIVATE onnx)
+target_link_libraries(fuzz_model PRIVATE ONNX::onnx)
