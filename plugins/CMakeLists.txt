@@ -1,9 +1,9 @@
 add_subdirectory(common)
 
-# Builds the current folder's sources into tenon_<folder>.so. Arguments are further libraries to link.
+# Builds the sources under the current folder into tenon_<folder>.so. Arguments are further libraries to link.
 function(first_party_pack)
   cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME name)
-  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
   tenon_add_pack(tenon_${name} NAME ${name} SOURCES ${sources})
   target_link_libraries(tenon_${name} PRIVATE tenon_common ${ARGN})
   set_target_properties(tenon_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/tenon/plugins)

@@ -1,6 +1,6 @@
-#include "plugins/nn/row_kernels.hpp"
+#include "plugins/nn/normalization/row_kernels.hpp"
 
-#define HWY_TARGET_INCLUDE "plugins/nn/row_kernels.cpp"
+#define HWY_TARGET_INCLUDE "plugins/nn/normalization/row_kernels.cpp"
 #include "plugins/common/vector_math-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();

@@ -2,8 +2,8 @@
 #include <utility>
 
 #include "plugins/common/product.hpp"
-#include "plugins/nn/conv_tiles.hpp"
-#include "plugins/nn/fold.hpp"
+#include "plugins/nn/convolution/fold.hpp"
+#include "plugins/nn/convolution/tiles.hpp"
 #include "plugins/nn/workspace.hpp"
 #include "tenon/sdk/shape.hpp"
 #include "tenon/sdk/threads.hpp"

@@ -1,6 +1,6 @@
-// ONNX's convolutions. Each moves its channels last and hands over to the ops of channels_last_conv.cpp and fold.cpp;
+// ONNX's convolutions. Each moves its channels last and hands over to the ops of channels_last.cpp and fold.cpp;
 // between layers, the transposes cancel.
-#include "plugins/nn/channels_last_conv.hpp"
+#include "plugins/nn/convolution/channels_last.hpp"
 
 namespace tenon {
 namespace {

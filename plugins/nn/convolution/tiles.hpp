@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "plugins/nn/conv_methods.hpp"
+#include "plugins/nn/convolution/methods.hpp"
 
 namespace tenon {
 

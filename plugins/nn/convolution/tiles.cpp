@@ -1,4 +1,4 @@
-#include "plugins/nn/conv_tiles.hpp"
+#include "plugins/nn/convolution/tiles.hpp"
 
 #include <array>
 #include <utility>
@@ -6,7 +6,7 @@
 #include "tenon/sdk/shape.hpp"
 #include "tenon/sdk/threads.hpp"
 
-#define HWY_TARGET_INCLUDE "plugins/nn/conv_tiles.cpp"
+#define HWY_TARGET_INCLUDE "plugins/nn/convolution/tiles.cpp"
 #include "plugins/common/product-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();

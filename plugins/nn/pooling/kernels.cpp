@@ -1,9 +1,9 @@
-#include "plugins/nn/pool_kernels.hpp"
+#include "plugins/nn/pooling/kernels.hpp"
 
 #include <limits>
 #include <type_traits>
 
-#define HWY_TARGET_INCLUDE "plugins/nn/pool_kernels.cpp"
+#define HWY_TARGET_INCLUDE "plugins/nn/pooling/kernels.cpp"
 #include "plugins/common/product-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();

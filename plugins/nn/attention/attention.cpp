@@ -1,10 +1,10 @@
 // Attention and RotaryEmbedding.
-#include "plugins/nn/attention.hpp"
+#include "plugins/nn/attention/attention.hpp"
 
 #include <cmath>
 
 #include "plugins/common/patterns.hpp"
-#include "plugins/nn/images.hpp"
+#include "plugins/nn/images/images.hpp"
 
 namespace tenon {
 namespace {

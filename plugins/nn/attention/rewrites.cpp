@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "plugins/common/patterns.hpp"
-#include "plugins/nn/attention.hpp"
+#include "plugins/nn/attention/attention.hpp"
 
 namespace tenon {
 namespace {

@@ -1,5 +1,5 @@
 // Convolution of channels-last images, its gradients, and its form with packed filters and a fused epilogue.
-#include "plugins/nn/channels_last_conv.hpp"
+#include "plugins/nn/convolution/channels_last.hpp"
 
 namespace tenon {
 namespace {

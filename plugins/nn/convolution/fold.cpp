@@ -1,8 +1,8 @@
 // Between images and their windows: Unfold, its adjoint Fold, and Col2Im. With a matrix product they make every
 // convolution that has no kernel of its own.
-#include "plugins/nn/fold.hpp"
+#include "plugins/nn/convolution/fold.hpp"
 
-#include "plugins/nn/images.hpp"
+#include "plugins/nn/images/images.hpp"
 
 namespace tenon {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "plugins/nn/window.hpp"
+#include "plugins/nn/images/window.hpp"
 
 namespace tenon {
 

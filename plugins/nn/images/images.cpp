@@ -1,4 +1,4 @@
-#include "plugins/nn/images.hpp"
+#include "plugins/nn/images/images.hpp"
 
 #include <numeric>
 

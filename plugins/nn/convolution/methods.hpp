@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "plugins/nn/window.hpp"
+#include "plugins/nn/images/window.hpp"
 
 namespace tenon {
 

@@ -1,6 +1,6 @@
 // The normalizations that need no batch statistics. Most are ai.tenon.Normalize on the last axes of some view.
-#include "plugins/nn/images.hpp"
-#include "plugins/nn/row_kernels.hpp"
+#include "plugins/nn/images/images.hpp"
+#include "plugins/nn/normalization/row_kernels.hpp"
 
 namespace tenon {
 namespace {

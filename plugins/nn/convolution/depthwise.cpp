@@ -1,10 +1,10 @@
 // Depthwise convolution, with vectors across the channels.
-#include "plugins/nn/conv_tiles.hpp"
+#include "plugins/nn/convolution/tiles.hpp"
 #include "plugins/nn/workspace.hpp"
 #include "tenon/sdk/shape.hpp"
 #include "tenon/sdk/threads.hpp"
 
-#define HWY_TARGET_INCLUDE "plugins/nn/conv_depthwise.cpp"
+#define HWY_TARGET_INCLUDE "plugins/nn/convolution/depthwise.cpp"
 #include "plugins/common/product-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();

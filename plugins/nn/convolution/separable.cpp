@@ -1,6 +1,6 @@
 // A depthwise convolution with the pointwise ones around it, as mobile networks have them. The images between the
 // layers are the largest and take the least arithmetic, so each thread keeps a band of rows of them in its own cache.
-#include "plugins/nn/channels_last_conv.hpp"
+#include "plugins/nn/convolution/channels_last.hpp"
 #include "plugins/nn/workspace.hpp"
 
 namespace tenon {

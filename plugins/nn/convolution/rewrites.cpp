@@ -1,7 +1,7 @@
 // Gathers what follows a convolution into it: arithmetic per channel, such as batch normalization, into its filters and
 // bias; then a residual and an activation into its epilogue.
 #include "plugins/common/patterns.hpp"
-#include "plugins/nn/channels_last_conv.hpp"
+#include "plugins/nn/convolution/channels_last.hpp"
 
 namespace tenon {
 namespace {

@@ -1,5 +1,5 @@
 // Softmax, LogSoftmax and Hardmax.
-#include "plugins/nn/row_kernels.hpp"
+#include "plugins/nn/normalization/row_kernels.hpp"
 #include "tenon/pack.hpp"
 
 namespace tenon {

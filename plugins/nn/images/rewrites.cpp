@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "plugins/common/patterns.hpp"
-#include "plugins/nn/images.hpp"
+#include "plugins/nn/images/images.hpp"
 
 namespace tenon {
 namespace {

@@ -1,8 +1,8 @@
 // BatchNormalization. With fixed statistics it is arithmetic per channel, which folds into a convolution before it.
 #include <cmath>
 
-#include "plugins/nn/images.hpp"
-#include "plugins/nn/row_kernels.hpp"
+#include "plugins/nn/images/images.hpp"
+#include "plugins/nn/normalization/row_kernels.hpp"
 
 namespace tenon {
 namespace {

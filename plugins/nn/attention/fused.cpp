@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "plugins/common/product.hpp"
-#include "plugins/nn/attention.hpp"
-#include "plugins/nn/row_kernels.hpp"
+#include "plugins/nn/attention/attention.hpp"
+#include "plugins/nn/normalization/row_kernels.hpp"
 #include "plugins/nn/workspace.hpp"
 
 namespace tenon {

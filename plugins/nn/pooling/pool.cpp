@@ -1,8 +1,8 @@
 // Pooling. As with convolution, ONNX's ops move their channels last and hand over to ops that have the kernels.
 #include <cmath>
 
-#include "plugins/nn/images.hpp"
-#include "plugins/nn/pool_kernels.hpp"
+#include "plugins/nn/images/images.hpp"
+#include "plugins/nn/pooling/kernels.hpp"
 
 namespace tenon {
 namespace {

@@ -1,7 +1,7 @@
 // Pooling of channels-last images, on the calling thread.
 #pragma once
 
-#include "plugins/nn/window.hpp"
+#include "plugins/nn/images/window.hpp"
 
 namespace tenon {
 

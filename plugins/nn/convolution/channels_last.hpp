@@ -1,8 +1,8 @@
 // What ONNX's convolutions and the rewrites need of ai.tenon.ChannelsLastConv.
 #pragma once
 
-#include "plugins/nn/conv_methods.hpp"
-#include "plugins/nn/images.hpp"
+#include "plugins/nn/convolution/methods.hpp"
+#include "plugins/nn/images/images.hpp"
 
 namespace tenon {
 

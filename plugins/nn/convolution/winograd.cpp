@@ -2,12 +2,12 @@
 // elements of the transformed filter and input one by one. Summed over the channels, those are 36 matrix products.
 //
 // The transforms evaluate and interpolate polynomials at 0, +-p, +-q and infinity.
-#include "plugins/nn/conv_tiles.hpp"
+#include "plugins/nn/convolution/tiles.hpp"
 #include "plugins/nn/workspace.hpp"
 #include "tenon/sdk/shape.hpp"
 #include "tenon/sdk/threads.hpp"
 
-#define HWY_TARGET_INCLUDE "plugins/nn/conv_winograd.cpp"
+#define HWY_TARGET_INCLUDE "plugins/nn/convolution/winograd.cpp"
 #include "plugins/common/product-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
