@@ -1,16 +1,9 @@
 // Moves the additions and activations that follow a product into it.
-#include "plugins/math/epilogue.hpp"
-
-#include <algorithm>
-
+#include "plugins/common/product_operands.hpp"
 #include "plugins/math/rules.hpp"
 
 namespace tenon {
 namespace {
-
-/// In the order of Activation.
-const std::initializer_list<const char*> activation_names = {"none",    "relu", "gelu", "gelu_tanh",
-                                                             "sigmoid", "tanh", "swish"};
 
 /// The product that gives a float32 value, if its epilogue has no activation yet.
 Node open_product(Value y) {
@@ -50,25 +43,6 @@ Values absorb_activation(Rule& r, const char* activation) {
 }
 
 }  // namespace
-
-Op with_epilogue(const Op& op) {
-  return op.input("bias", DType::float32, param::optional)
-      .input("residual", DType::float32, param::optional)
-      .choice("activation", activation_names);
-}
-
-void set_product_dims(const Infer& c, const Dims& dims) {
-  c.set(0, dims);
-  if (c.input(bias_input)) same(c.input(bias_input).dims().product(), dims[-1], "the bias's size and the columns");
-  c.expect(residual_input, "residual", dims);
-}
-
-Activation prepare_epilogue(const Prepare& p) {
-  if (p.input(residual_input)) p.may_overwrite(0, residual_input);
-  const auto name = p.attribute<std::string_view>("activation");
-  return static_cast<Activation>(std::find(activation_names.begin(), activation_names.end(), name) -
-                                 activation_names.begin());
-}
 
 TENON_OPS(pack) {
   pack.rewrite("addition into product", "Add", Stage::fuse, absorb_addition);

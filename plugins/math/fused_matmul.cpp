@@ -2,7 +2,6 @@
 #include <cmath>
 
 #include "plugins/math/batched_product.hpp"
-#include "plugins/math/epilogue.hpp"
 #include "plugins/math/rules.hpp"
 
 namespace tenon {

@@ -1,7 +1,6 @@
 // Products of 8-bit integers.
 #include "plugins/math/batched_product.hpp"
 #include "plugins/math/byte_product.hpp"
-#include "plugins/math/epilogue.hpp"
 #include "plugins/math/rules.hpp"
 
 namespace tenon {

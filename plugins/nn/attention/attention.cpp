@@ -3,8 +3,8 @@
 
 #include <cmath>
 
+#include "plugins/common/images.hpp"
 #include "plugins/common/patterns.hpp"
-#include "plugins/nn/images/images.hpp"
 
 namespace tenon {
 namespace {

@@ -1,8 +1,8 @@
 // What ONNX's convolutions and the rewrites need of ai.tenon.ChannelsLastConv.
 #pragma once
 
+#include "plugins/common/images.hpp"
 #include "plugins/nn/convolution/methods.hpp"
-#include "plugins/nn/images/images.hpp"
 
 namespace tenon {
 

@@ -2,7 +2,7 @@
 // convolution that has no kernel of its own.
 #include "plugins/nn/convolution/fold.hpp"
 
-#include "plugins/nn/images/images.hpp"
+#include "plugins/common/images.hpp"
 
 namespace tenon {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "plugins/nn/images/window.hpp"
+#include "plugins/common/window.hpp"
 
 namespace tenon {
 

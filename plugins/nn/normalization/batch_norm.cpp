@@ -1,7 +1,7 @@
 // BatchNormalization. With fixed statistics it is arithmetic per channel, which folds into a convolution before it.
 #include <cmath>
 
-#include "plugins/nn/images/images.hpp"
+#include "plugins/common/images.hpp"
 #include "plugins/nn/normalization/row_kernels.hpp"
 
 namespace tenon {

@@ -1,5 +1,5 @@
 // The normalizations that need no batch statistics. Most are ai.tenon.Normalize on the last axes of some view.
-#include "plugins/nn/images/images.hpp"
+#include "plugins/common/images.hpp"
 #include "plugins/nn/normalization/row_kernels.hpp"
 
 namespace tenon {

@@ -1,7 +1,7 @@
 // Pooling of channels-last images, on the calling thread.
 #pragma once
 
-#include "plugins/nn/images/window.hpp"
+#include "plugins/common/window.hpp"
 
 namespace tenon {
 

@@ -1,7 +1,7 @@
 // Pooling. As with convolution, ONNX's ops move their channels last and hand over to ops that have the kernels.
 #include <cmath>
 
-#include "plugins/nn/images/images.hpp"
+#include "plugins/common/images.hpp"
 #include "plugins/nn/pooling/kernels.hpp"
 
 namespace tenon {

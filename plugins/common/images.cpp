@@ -1,4 +1,4 @@
-#include "plugins/nn/images/images.hpp"
+#include "plugins/common/images.hpp"
 
 #include <numeric>
 

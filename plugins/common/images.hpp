@@ -1,7 +1,7 @@
 // What the ops on images share: window attributes, and the channels-last layout in which their kernels work.
 #pragma once
 
-#include "plugins/nn/images/window.hpp"
+#include "plugins/common/window.hpp"
 #include "tenon/pack.hpp"
 
 namespace tenon {

@@ -2,8 +2,8 @@
 // is moved before that Transpose, which so sinks until it cancels with the next layer's.
 #include <numeric>
 
+#include "plugins/common/images.hpp"
 #include "plugins/common/patterns.hpp"
-#include "plugins/nn/images/images.hpp"
 
 namespace tenon {
 namespace {
