@@ -35,7 +35,7 @@ Draft::Draft(const ir::Model& start, const BuilderOptions& options)
   context_.goal = Context::Goal::save;
   for (const auto& [given, version] : options.opsets) {
     const std::string domain = given == "ai.onnx" ? "" : given;
-    const int newest = opset(domain);
+    const int newest = model.opsets.contains(domain) ? model.opsets.at(domain) : newest_opset(domain);
     require(newest > 0, "opsets lists the domain '", given, "', which no pack offers");
     require(!model.opsets.contains(domain) || version == newest, "opsets gives the domain '", given, "' version ",
             version, ", but the model has version ", newest);
@@ -61,6 +61,10 @@ int Draft::opset(const std::string& domain) const {
   for (const auto* versions : {&model.opsets, &chosen_opsets_}) {
     if (versions->contains(domain)) return versions->at(domain);
   }
+  return domain.empty() ? std::min(newest_opset(domain), default_standard_opset) : newest_opset(domain);
+}
+
+int Draft::newest_opset(const std::string& domain) const {
   int newest = registry().newest_opset(domain);
   for (const auto& [name, versions] : registry().ops()) {
     const OpEntry& op = versions.rbegin()->second;

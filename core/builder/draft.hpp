@@ -7,6 +7,9 @@
 
 namespace tenon::building {
 
+/// Of ONNX's own domain, unless the options say otherwise. Other runtimes take a while to read the newest.
+inline constexpr int default_standard_opset = 26;
+
 /// One graph of a draft. Its nodes refer directly to the values of the blocks around it.
 struct Block {
   bool sees(const ir::Value& value) const { return value.graph == graph.get() || (parent && parent->sees(value)); }
@@ -31,6 +34,8 @@ class Draft {
 
   /// The version of a domain that the model has, or will have once it uses the domain.
   int opset(const std::string& domain) const;
+  /// The newest version that the packs know, or 0.
+  int newest_opset(const std::string& domain) const;
 
   /// The scopes' names and then `name`, joined by slashes.
   std::string scoped(const std::string& name) const;

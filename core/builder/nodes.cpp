@@ -14,7 +14,12 @@ const OpEntry& find_op(const Draft& draft, const std::string& type) {
     known.push_back(type.find('.') == std::string::npos ? op_type : name);
     if (op_type == type || name == type) matches.push_back(name);
   }
-  if (draft.registry().ops().contains(type)) matches = {type};
+  // A name alone means the standard op, unless another domain had it first and the model's opset lacks it.
+  if (draft.registry().ops().contains(type)) {
+    const int opset = std::max(draft.opset(""), default_standard_opset);
+    const bool is_too_new = matches.size() > 1 && draft.registry().find("", type, opset) == nullptr;
+    std::erase_if(matches, [&](const std::string& name) { return (name == type) == is_too_new; });
+  }
   if (matches.empty()) fail("no pack offers the op '", type, "'", suggest(type, known));
   require(matches.size() == 1, "several domains have an op '", type, "'; write one of ", join(matches));
 

@@ -30,7 +30,9 @@ Tensor unpack(const Tensor& type, std::string_view bytes) {
     bytes.copy(reinterpret_cast<char*>(elements), bytes.size());
   } else {
     for (int64_t i = 0; i < tensor.count(); ++i) {
-      elements[i] = (static_cast<uint8_t>(bytes[i * bits / 8]) >> (i * bits % 8)) & ((1 << bits) - 1);
+      const auto low = static_cast<uint8_t>(bytes[i * bits / 8]);
+      const auto high = static_cast<uint8_t>(bytes[(i * bits + bits - 1) / 8]);  // 6 bits may straddle two bytes
+      elements[i] = ((high << 8 | low) >> (i * bits % 8)) & ((1 << bits) - 1);
     }
   }
   if (type.dtype() == DType::boolean) std::replace_if(elements, elements + tensor.count(), std::identity(), 1);
@@ -92,6 +94,15 @@ Tensor read_field(const Field& field, const Tensor& type, bool packed) {
   return unpack(type, bytes);
 }
 
+/// Unlike the other small types, those of 6 bits have an entry of int32_data each.
+Tensor read_six_bit_field(const onnx::TensorProto& proto, const Tensor& type) {
+  const auto& field = proto.int32_data();
+  require(field.size() == type.count(), "it has ", field.size(), " elements, but its shape is ", type.dims());
+  Tensor tensor(type.dtype(), type.shape());
+  std::transform(field.begin(), field.end(), tensor.raw(), [](int32_t code) { return std::byte(code & 0x3F); });
+  return tensor;
+}
+
 Tensor tensor_type(int32_t data_type, const google::protobuf::RepeatedField<int64_t>& dims) {
   const DType dtype = to_dtype(data_type);
   require(any_type.contains(dtype), "tensors of type ", dtype, " are not supported");
@@ -145,6 +156,8 @@ Tensor take_tensor(onnx::TensorProto& proto, TensorSource& source) {
     case DType::int64: return read_field(proto.int64_data(), type, false);
     case DType::uint32:
     case DType::uint64: return read_field(proto.uint64_data(), type, source.packed_fields);
+    case DType::float6e2m3:
+    case DType::float6e3m2: return read_six_bit_field(proto, type);
     default: return read_field(proto.int32_data(), type, source.packed_fields);
   }
 }
@@ -178,8 +191,10 @@ std::string_view raw_bytes(const Tensor& tensor, std::string& storage) {
   if (bits >= 8) return {elements, tensor.bytes()};
   storage.assign(packed_size(tensor), '\0');
   for (int64_t i = 0; i < tensor.count(); ++i) {
-    char& byte = storage[i * bits / 8];
-    byte = static_cast<char>(byte | (elements[i] & ((1 << bits) - 1)) << (i * bits % 8));
+    const int shifted = (elements[i] & ((1 << bits) - 1)) << (i * bits % 8);
+    char* at = &storage[i * bits / 8];
+    at[0] = static_cast<char>(at[0] | shifted);
+    if (shifted > 0xFF) at[1] = static_cast<char>(shifted >> 8);
   }
   return storage;
 }

@@ -31,7 +31,9 @@ void read_pack_options(const Setting& given, Context& context) {
 
 }  // namespace
 
-int64_t ir_version_for(int opset) { return opset >= 25 ? 13 : opset == 24 ? 12 : opset == 23 ? 11 : 10; }
+int64_t ir_version_for(int opset) {
+  return opset >= 28 ? 14 : opset >= 25 ? 13 : opset == 24 ? 12 : opset == 23 ? 11 : 10;
+}
 
 Context make_context(const SessionOptions& options) {
   Context context{Registry::discover(options.plugins, options.packs), lowercase(options.device)};

@@ -9,7 +9,7 @@
 namespace tenon::checking {
 namespace {
 
-constexpr int onnx_opset = 26;    // of examples, as of the SDK's rules
+constexpr int onnx_opset = 29;    // of examples, as of the SDK's rules
 constexpr int64_t free_size = 3;  // of a dimension that an example leaves open, and the length of a sequence
 
 /// Reads an example's operands from left to right.

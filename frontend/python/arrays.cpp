@@ -10,11 +10,35 @@ namespace tenon::python {
 namespace {
 
 /// By DType. NumPy lacks those from bfloat16 on, and ml_dtypes has them.
-constexpr std::array<const char*, dtype_count> dtype_names = {
-    nullptr,     "float32",    "uint8",         "int8",           "uint16",          "int16",       "int32",
-    "int64",     nullptr,      "bool",          "float16",        "float64",         "uint32",      "uint64",
-    "complex64", "complex128", "bfloat16",      "float8_e4m3fn",  "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
-    "uint4",     "int4",       "float4_e2m1fn", "float8_e8m0fnu", "uint2",           "int2"};
+constexpr std::array<const char*, dtype_count> dtype_names = {nullptr,
+                                                              "float32",
+                                                              "uint8",
+                                                              "int8",
+                                                              "uint16",
+                                                              "int16",
+                                                              "int32",
+                                                              "int64",
+                                                              nullptr,
+                                                              "bool",
+                                                              "float16",
+                                                              "float64",
+                                                              "uint32",
+                                                              "uint64",
+                                                              "complex64",
+                                                              "complex128",
+                                                              "bfloat16",
+                                                              "float8_e4m3fn",
+                                                              "float8_e4m3fnuz",
+                                                              "float8_e5m2",
+                                                              "float8_e5m2fnuz",
+                                                              "uint4",
+                                                              "int4",
+                                                              "float4_e2m1fn",
+                                                              "float8_e8m0fnu",
+                                                              "uint2",
+                                                              "int2",
+                                                              "float6_e2m3fn",
+                                                              "float6_e3m2fn"};
 
 /// Those looked up so far. They are never released.
 std::array<PyArray_Descr*, dtype_count> descriptors = {};

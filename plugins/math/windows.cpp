@@ -13,10 +13,9 @@ DType output_dtype(const AttributeReader& node) {
   return dtype;
 }
 
-/// w = a0 - a1 cos(t) + a2 cos(2 t), where t makes one turn over the window.
-void define_window(const Pack& pack, const char* name, const char* doc, double a0, double a1, double a2) {
-  pack.op(name, 17)
-      .doc(doc)
+/// w = a0 - a1 cos(t) + a2 cos(2 t), where t makes one turn over the window. `alpha` and `beta` replace a0 and a1.
+Op define_window(const Op& op, const char* doc, double a0, double a1, double a2) {
+  return op.doc(doc)
       .type("T1", DType::int32 | DType::int64)
       .input("size", "T1")
       .output("output", numbers)
@@ -26,7 +25,8 @@ void define_window(const Pack& pack, const char* name, const char* doc, double a
         const Value size = reshape(cast(r.input(0), DType::float64), ints({}));
         const Value positions = emit("Range", {scalar(DType::float64, 0), size, scalar(DType::float64, 1)});
         const Value t = positions * (2 * std::numbers::pi) / (r.attribute<bool>("periodic") ? size : size - 1);
-        return cast(a0 - a1 * emit("Cos", {t}) + a2 * emit("Cos", {2 * t}), output_dtype(r));
+        const Value window = r.attribute_or("alpha", a0) - r.attribute_or("beta", a1) * emit("Cos", {t});
+        return cast(window + a2 * emit("Cos", {2 * t}), output_dtype(r));
       });
 }
 
@@ -76,9 +76,12 @@ void mel_weights(Call& call) {
 }  // namespace
 
 TENON_OPS(pack) {
-  define_window(pack, "HannWindow", "Hann's window.", 0.5, 0.5, 0);
-  define_window(pack, "HammingWindow", "Hamming's window.", 25.0 / 46, 21.0 / 46, 0);
-  define_window(pack, "BlackmanWindow", "Blackman's window.", 0.42, 0.5, 0.08);
+  define_window(pack.op("HannWindow", 17), "Hann's window.", 0.5, 0.5, 0);
+  define_window(pack.op("HammingWindow", 17), "Hamming's window.", 25.0 / 46, 21.0 / 46, 0);
+  define_window(pack.op("HammingWindow", 29), "Hamming's window, alpha - beta cos(t).", 0, 0, 0)
+      .attribute("alpha", 0.54F)
+      .attribute("beta", 0.46F);
+  define_window(pack.op("BlackmanWindow", 17), "Blackman's window.", 0.42, 0.5, 0.08);
 
   pack.op("MelWeightMatrix", 17)
       .doc("The matrix of triangular filters that takes a one-sided spectrum to the mel scale.")

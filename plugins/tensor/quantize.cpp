@@ -62,7 +62,8 @@ constexpr int64_t thread_elements = 16384;
 
 constexpr TypeSet float8s = DType::float8e4m3fn | DType::float8e4m3fnuz | DType::float8e5m2 | DType::float8e5m2fnuz;
 constexpr TypeSet quantized_ints = small_ints | DType::int8 | DType::uint8 | DType::int16 | DType::uint16;
-constexpr TypeSet quantized_types = quantized_ints | float8s | DType::float4e2m1;
+constexpr TypeSet quantized_types =
+    quantized_ints | float8s | DType::float6e2m3 | DType::float6e3m2 | DType::float4e2m1;
 constexpr TypeSet real_types = halves | DType::float32;
 
 /// Consecutive elements, as floats, with their parameters.

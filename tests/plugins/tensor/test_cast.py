@@ -2,14 +2,18 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from support import Op, Text, assert_close, random
+import tenon
+from support import Const, Op, Text, assert_close, random
 
 PLAIN = [bool, np.uint8, np.int8, np.int16, np.uint32, np.int32, np.int64, np.uint64]
 PLAIN += [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 FLOAT8 = [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2, ml_dtypes.float8_e5m2fnuz]
+
+FLOAT6 = [ml_dtypes.float6_e2m3fn, ml_dtypes.float6_e3m2fn]
 
 
 def number_of(dtype):
@@ -47,10 +51,26 @@ def test_every_narrow_float_and_the_ties_between(dtype):
     check_cast(x, x.astype(dtype), saturate=0)
 
 
-@pytest.mark.parametrize("dtype", [*FLOAT8, ml_dtypes.float4_e2m1fn])
+@pytest.mark.parametrize("dtype", [*FLOAT8, *FLOAT6, ml_dtypes.float4_e2m1fn])
 def test_small_floats_saturate(dtype):
     top = float(ml_dtypes.finfo(dtype).max)
     check_cast(np.float32([np.inf, -1e9, 1.5]), np.array([top, -top, 1.5], dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOAT6)
+def test_floats_of_six_bits(dtype):
+    every = np.arange(63, dtype=np.uint8).view(dtype)
+    values = np.unique(every.astype(np.float32))
+    ties = values[1:] / 2 + values[:-1] / 2
+    x = np.concatenate([values, ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties)])
+    check_cast(x, x.astype(dtype))
+    # A file packs them across bytes, or gives each an entry.
+    case = Op("Cast", Const(every), to=TensorProto.FLOAT)
+    case.check_values(every.astype(np.float32))
+    case.model.graph.initializer[0].CopyFrom(helper.make_tensor("x0", number_of(dtype), [63], every.astype(float)))
+    case.check_values(every.astype(np.float32))
+    saved = onnx.load_from_string(tenon.Builder(case.model).to_bytes())
+    assert_close(onnx.numpy_helper.to_array(saved.graph.initializer[0]), every)
 
 
 @pytest.mark.parametrize(("mode", "expected"), [("up", [2, 2, 4]), ("down", [1, 1, 4]), ("nearest", [1, 2, 4])])

@@ -16,7 +16,7 @@ namespace tenon {
 enum class DType : int32_t {
   undefined, float32, uint8, int8, uint16, int16, int32, int64, string, boolean, float16, float64, uint32, uint64,
   complex64, complex128, bfloat16, float8e4m3fn, float8e4m3fnuz, float8e5m2, float8e5m2fnuz, uint4, int4, float4e2m1,
-  float8e8m0, uint2, int2
+  float8e8m0, uint2, int2, float6e2m3, float6e3m2
 };
 // clang-format on
 
@@ -33,7 +33,7 @@ inline constexpr DTypeInfo dtype_table[] = {
     {"float16", 16},       {"float64", 64},  {"uint32", 32},      {"uint64", 64},        {"complex64", 64},
     {"complex128", 128},   {"bfloat16", 16}, {"float8e4m3fn", 8}, {"float8e4m3fnuz", 8}, {"float8e5m2", 8},
     {"float8e5m2fnuz", 8}, {"uint4", 4},     {"int4", 4},         {"float4e2m1", 4},     {"float8e8m0", 8},
-    {"uint2", 2},          {"int2", 2}};
+    {"uint2", 2},          {"int2", 2},      {"float6e2m3", 6},   {"float6e3m2", 6}};
 
 }  // namespace detail
 
@@ -81,7 +81,8 @@ inline constexpr TypeSet unsigned_ints = DType::uint8 | DType::uint16 | DType::u
 inline constexpr TypeSet integers = signed_ints | unsigned_ints;
 inline constexpr TypeSet numbers = floats | integers;
 inline constexpr TypeSet small_floats = DType::float8e4m3fn | DType::float8e4m3fnuz | DType::float8e5m2 |
-                                        DType::float8e5m2fnuz | DType::float8e8m0 | DType::float4e2m1;
+                                        DType::float8e5m2fnuz | DType::float8e8m0 | DType::float6e2m3 |
+                                        DType::float6e3m2 | DType::float4e2m1;
 inline constexpr TypeSet small_ints = DType::uint4 | DType::int4 | DType::uint2 | DType::int2;
 inline constexpr TypeSet any_type = numbers | small_floats | small_ints | DType::boolean;
 

@@ -11,7 +11,7 @@
 namespace tenon {
 
 /// The ONNX opset in which emit() spells standard ops, whatever the model's is.
-inline constexpr int onnx_opset = 26;
+inline constexpr int onnx_opset = 29;
 
 class Node;
 
