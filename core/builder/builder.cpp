@@ -16,7 +16,7 @@ Model empty_model() {
 }
 
 ir::Declaration declare(DType dtype, const std::vector<Size>& shape) {
-  require(any_type.contains(dtype), "its type is ", dtype, ", which is not supported");
+  require(any_or_string.contains(dtype), "its type is ", dtype, ", which is not supported");
   Dims dims;
   std::vector<std::string> symbols;
   for (const Size& size : shape) {

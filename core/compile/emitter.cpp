@@ -199,6 +199,7 @@ void Emitter::infer(Node& node) {
     const auto lower = [&] { return inner.inline_body(given[index].body, inner.graph().inputs); };
     node.attributes[index].body = inner.end_body(within([&] { return text("in ", name); }, lower));
   };
+  if (node.op->shape_rule) require_known(*node.op->shape_rule.pack, node);
   call.infer();
   for (Tensor* type : results) {
     if (type != nullptr) *type = with_symbols(*type);
@@ -344,6 +345,8 @@ const ir::Body& Emitter::end_body(const Values& outputs) {
 Values Emitter::apply(const Callback<TenonRule>& rule, const Node& node, size_t result_count, bool is_optional,
                       TenonValue* const* output_gradients, uint8_t* needed) {
   require(context_.depth < max_rule_depth, "expansions are nested more than ", max_rule_depth, " levels deep");
+  if (is_optional && unknown_to(*rule.pack, node) != nullptr) return Values(result_count);
+  require_known(*rule.pack, node);
   std::vector<TenonValue*> handles(result_count);
   TenonRuleCall call = {
       sizeof call, context_.training ? 1 : 0, context_.device.c_str(), this, &node, handles.data(), output_gradients,

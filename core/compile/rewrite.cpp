@@ -126,6 +126,16 @@ void rewrite(Emitter& emitter, int last_stage) {
     return entry->stage >= TENON_STAGE_FUSE &&
            (context.stream ? pack != context.stream->pack() : !pack->devices.empty());
   });
+  // A rewrite may look at any node, so one value that its pack does not know rules it out.
+  std::map<const LoadedPack*, bool> is_ruled_out;
+  std::erase_if(all, [&](const RewriteEntry* entry) {
+    const auto [slot, is_new] = is_ruled_out.try_emplace(entry->rule.pack, false);
+    if (is_new && slot->first->needed_minor < TENON_ABI_MINOR) {
+      emitter.graph().visit(
+          [&, slot = slot](const Node& node) { slot->second |= unknown_to(*slot->first, node) != nullptr; });
+    }
+    return slot->second;
+  });
   const bool was_in_place = std::exchange(emitter.in_place, true);
   if (context.optimize) tidy(emitter.graph());
   for (auto first = all.begin(); context.optimize && first != all.end() && (*first)->stage <= last_stage;) {

@@ -51,6 +51,7 @@ void check_input(const Parameter& parameter, const ir::Value& value, TypeBinding
     require(type.is_sequence() == wants_sequence && !type.is_optional(), "its input ", parameter.name, " is ", type,
             ", but a ", wants_sequence ? "sequence" : "tensor", " is expected");
   }
+  require(!type.is_maps() || parameter.has(TENON_PARAM_ANY_KIND), "its input ", parameter.name, " cannot be a ", type);
   require(parameter.types.contains(type.dtype()), "its input ", parameter.name, " has the type ", type.dtype(),
           ", but one of these is expected: ", parameter.types);
   if (parameter.type_variable.empty()) return;
@@ -63,6 +64,21 @@ void check_input(const Parameter& parameter, const ir::Value& value, TypeBinding
 }
 
 }  // namespace
+
+const Tensor* unknown_to(const LoadedPack& pack, const ir::Node& node) {
+  for (const auto* values : {&node.inputs, &node.outputs}) {
+    for (const ir::Value* value : *values) {
+      if (value != nullptr && !pack.knows(value->type)) return &value->type;
+    }
+  }
+  return nullptr;
+}
+
+void require_known(const LoadedPack& pack, const ir::Node& node) {
+  if (const Tensor* type = unknown_to(pack, node)) {
+    fail("pack ", pack.name, " is for version 1.", pack.needed_minor, " of the pack interface, which has no ", *type);
+  }
+}
 
 void check_signature(const ir::Node& node) {
   const OpEntry& op = *node.op;
@@ -119,8 +135,8 @@ DType kernel_type(const ir::Node& node) {
 const KernelEntry* find_kernel(const ir::Node& node, std::string_view device) {
   const DType dtype = kernel_type(node);
   for (const KernelEntry& kernel : node.op->kernels) {
-    if (kernel.serves(device, dtype) && (kernel.accepts == nullptr || kernel.accepts(kernel.user, &node) != 0))
-      return &kernel;
+    if (!kernel.serves(device, dtype) || unknown_to(*kernel.pack, node) != nullptr) continue;
+    if (kernel.accepts == nullptr || kernel.accepts(kernel.user, &node) != 0) return &kernel;
   }
   return nullptr;
 }
@@ -132,7 +148,9 @@ std::string describe_missing_ops(const ir::Graph& graph, const Registry& registr
     if (!newest.contains(node.domain)) newest[node.domain] = registry.newest_opset(node.domain);
     const std::string domain = node.domain.empty() ? "ai.onnx" : node.domain;
     require(newest[node.domain] == 0 || node.opset <= newest[node.domain], "the model needs opset ", node.opset, " of ",
-            domain, ", and the newest that the packs know is ", newest[node.domain]);
+            domain, ", and the newest that the packs know is ", newest[node.domain],
+            "; upgrade Tenon or the pack, export the model again at opset ", newest[node.domain],
+            ", or convert it with onnx.version_converter");
     if (registry.find(node.domain, node.op_type, node.opset) != nullptr) return;
     missing.emplace(qualified(node.domain, node.op_type),
                     text(node.op_type, " (", domain, ", opset ", node.opset, "; first at ", node.origin->label, ")"));

@@ -9,6 +9,11 @@
 
 namespace tenon {
 
+/// The type of an operand that came after the pack's version of the interface, or null.
+const Tensor* unknown_to(const LoadedPack& pack, const ir::Node& node);
+/// Refuses a node that has such an operand.
+void require_known(const LoadedPack& pack, const ir::Node& node);
+
 /// Checks what needs no types: the attributes, and which operands there are.
 void check_signature(const ir::Node& node);
 

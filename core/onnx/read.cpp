@@ -22,7 +22,7 @@ using ir::Value;
 using NodeProtos = google::protobuf::RepeatedPtrField<onnx::NodeProto>;
 using Opsets = std::map<std::string, int>;
 
-constexpr int64_t newest_ir_version = 13;
+constexpr int64_t newest_ir_version = 14;
 constexpr size_t longest_prefix = 512;  // each name in an inlined function repeats it
 
 std::map<std::string, std::string> read_metadata(const google::protobuf::Message& message, int field) {
@@ -75,8 +75,10 @@ class Reader {
 
   Model read() {
     require(proto_.has_graph(), "it has no graph: it is empty, or not an ONNX model");
-    require(proto_.ir_version() <= newest_ir_version, "it has IR version ", proto_.ir_version(),
-            ", and the newest that is supported is ", newest_ir_version);
+    require(
+        proto_.ir_version() <= newest_ir_version, "it has IR version ", proto_.ir_version(),
+        ", and this Tenon reads up to ", newest_ir_version,
+        "; upgrade Tenon, or export the model again with an older onnx package or with ir_version=", newest_ir_version);
     model_->ir_version = proto_.ir_version();
     model_->opsets = read_opsets(proto_.opset_import());
     for (const auto& entry : proto_.metadata_props()) {

@@ -105,7 +105,7 @@ Tensor read_six_bit_field(const onnx::TensorProto& proto, const Tensor& type) {
 
 Tensor tensor_type(int32_t data_type, const google::protobuf::RepeatedField<int64_t>& dims) {
   const DType dtype = to_dtype(data_type);
-  require(any_type.contains(dtype), "tensors of type ", dtype, " are not supported");
+  require(any_or_string.contains(dtype), "tensors of type ", dtype, " are not supported");
   const Ints sizes(dims.begin(), dims.end());
   for (const int64_t size : sizes) require(size >= 0, "its shape ", sizes, " has a negative size");
   return Tensor::of_type(dtype, sizes);
@@ -116,6 +116,12 @@ Tensor take_sequence(onnx::SequenceProto& proto, DType dtype, TensorSource& sour
   for (onnx::TensorProto& item : *proto.mutable_tensor_values()) items.push_back(take_tensor(item, source));
   if (!items.empty()) dtype = items[0].dtype();
   return Tensor::sequence(dtype, std::move(items));
+}
+
+Tensor read_maps(const onnx::TypeProto::Map& map) {
+  Tensor type = Tensor::of_type(to_dtype(map.value_type().tensor_type().elem_type()));
+  type.set_kind(TENON_SEQUENCE, map.key_type() == TENON_STRING ? TENON_HAS_STRING_KEYS : TENON_HAS_INT64_KEYS);
+  return type;
 }
 
 template <class Proto>
@@ -145,6 +151,9 @@ Tensor parse_value(std::string_view bytes, const Tensor& like, TensorSource sour
 
 Tensor take_tensor(onnx::TensorProto& proto, TensorSource& source) {
   const Tensor type = tensor_type(proto.data_type(), proto.dims());
+  if (type.dtype() == DType::string) {
+    return {type.shape(), std::vector<std::string_view>(proto.string_data().begin(), proto.string_data().end())};
+  }
   if (proto.data_location() == onnx::TensorProto::EXTERNAL) {
     source.saw_external_data = true;
     return read_external(proto, type, source);
@@ -182,7 +191,7 @@ Tensor take_tensor(onnx::SparseTensorProto& proto, TensorSource& source) {
     }
     std::memcpy(dense.raw() + position * width, values.raw() + i * width, width);
   }
-  return dense;
+  return dense.owned();
 }
 
 std::string_view raw_bytes(const Tensor& tensor, std::string& storage) {
@@ -205,14 +214,18 @@ void describe_tensor(const Tensor& tensor, onnx::TensorProto& proto) {
 }
 
 ir::Declaration read_type(const onnx::TypeProto& proto) {
+  if (proto.sequence_type().elem_type().has_map_type())
+    return {read_maps(proto.sequence_type().elem_type().map_type())};
   if (proto.has_sequence_type() || proto.has_optional_type()) {
     const bool optional = proto.has_optional_type();
     ir::Declaration inner = read_type(optional ? proto.optional_type().elem_type() : proto.sequence_type().elem_type());
+    require(!inner.type.is_maps(), "nested sequences of maps are not supported");
     require(!inner.type.is_optional() && (optional || !inner.type.is_sequence()), "nested sequences are not supported");
     inner.type.set_kind(optional ? inner.type.abi()->kind : TENON_SEQUENCE, optional ? TENON_IS_OPTIONAL : 0);
     return inner;
   }
-  require(!proto.has_map_type() && !proto.has_sparse_tensor_type(), "maps and sparse inputs are not supported");
+  require(!proto.has_map_type(), "it is a map; only the sequences of maps that ZipMap makes are supported");
+  require(!proto.has_sparse_tensor_type(), "sparse inputs are not supported");
   const onnx::TypeProto::Tensor& tensor = proto.tensor_type();
   const DType dtype = tensor.elem_type() == 0 ? DType::undefined : to_dtype(tensor.elem_type());
   if (!tensor.has_shape()) return {Tensor::of_type(dtype)};
@@ -229,6 +242,11 @@ void write_type(const Tensor& type, const std::vector<std::string>& symbols, onn
   onnx::TypeProto* inner = &proto;
   if (type.is_optional()) inner = inner->mutable_optional_type()->mutable_elem_type();
   if (type.is_sequence()) inner = inner->mutable_sequence_type()->mutable_elem_type();
+  if (type.is_maps()) {
+    inner->mutable_map_type()->set_key_type((type.abi()->flags & TENON_HAS_STRING_KEYS) != 0 ? TENON_STRING
+                                                                                             : TENON_INT64);
+    inner = inner->mutable_map_type()->mutable_value_type();
+  }
   inner->mutable_tensor_type()->set_elem_type(static_cast<int32_t>(type.dtype()));
   if (type.rank() < 0) return;
   onnx::TensorShapeProto& shape = *inner->mutable_tensor_type()->mutable_shape();

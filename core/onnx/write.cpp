@@ -133,7 +133,8 @@ class Writer {
     onnx::TensorProto& proto = *graph.add_initializer();
     proto.set_name(name_of(&value));
     const bool is_placed = placed_.contains(proto.name());
-    if (!is_placed && (data_file_.empty() || value.type.bytes() < least_external_bytes)) {
+    const bool stays_inside = !is_placed && (data_file_.empty() || value.type.bytes() < least_external_bytes);
+    if (stays_inside || value.type.dtype() == DType::string) {
       return write_inline(value.type, proto);
     }
 
@@ -157,6 +158,10 @@ class Writer {
 
   static void write_inline(const Tensor& tensor, onnx::TensorProto& proto) {
     describe_tensor(tensor, proto);
+    if (tensor.dtype() == DType::string) {
+      for (const std::string_view item : tensor.strings()) proto.add_string_data(std::string(item));
+      return;
+    }
     std::string storage;
     proto.set_raw_data(std::string(raw_bytes(tensor, storage)));
   }

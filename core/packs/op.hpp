@@ -108,6 +108,12 @@ struct DeviceEntry {
 
 /// One library, loaded or refused.
 struct LoadedPack : TenonPack {
+  /// Whether such a value exists in the version of the interface that the pack states.
+  bool knows(const Tensor& type) const {
+    constexpr TypeSet since_1_1 = DType::string | DType::float6e2m3 | DType::float6e3m2;
+    return needed_minor >= 1 || !(since_1_1.contains(type.dtype()) || type.is_maps());
+  }
+
   std::filesystem::path file;
   std::string name;
   std::string version;

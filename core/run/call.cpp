@@ -102,9 +102,11 @@ void Call::run_alone() {
     run();
   }
   for (int i = 0; i < output_count; ++i) {
-    const Tensor* made = output(i);
+    Tensor* made = output(i);
     require(made == nullptr || fixed[i] || made->owner() || made->is_none(), "the kernel did not make output ", i);
+    if (made != nullptr && made->dtype() == DType::string) *made = made->owned();
   }
+  lent_strings.clear();
 }
 
 Tensor without_shape(const Tensor& type) {

@@ -72,8 +72,9 @@ class Call : public TenonCall {
   std::vector<bool> fixed;  ///< outputs whose shape and memory a plan has settled
   std::vector<int> values_read;
   bool missed_value = false;
-  bool contradicted = false;       ///< the kernel made an output other than the shape rule said
-  std::vector<Tensor> body_types;  ///< what infer_body last gave
+  bool contradicted = false;         ///< the kernel made an output other than the shape rule said
+  std::vector<Tensor> body_types;    ///< what infer_body last gave
+  std::vector<Tensor> lent_strings;  ///< the bodies' results to which the outputs may point
   std::vector<Alias> views;
   std::vector<Alias> overwrites;
   std::vector<Alias> embeddings;

@@ -122,6 +122,9 @@ void run_body(Call& call, const char* name, int64_t iteration, std::span<const T
   for (const size_t capture : body->second.captures) feeds.push_back(call.operands[capture]);
   std::vector<Tensor> results = body->second.program->run(feeds, mix(*call.run_key, iteration));
   require(results.size() == outputs.size(), "'", name, "' has ", results.size(), " outputs, not ", outputs.size());
+  for (const Tensor& result : results) {
+    if (result.dtype() == DType::string) call.lent_strings.push_back(result);
+  }
   for (size_t i = 0; i < results.size(); ++i) outputs[i] = to_handle(std::move(results[i]));
 }
 
@@ -157,6 +160,12 @@ void serve_handles(TenonHost& table) {
       tensors.reserve(count);
       for (const TenonTensor* item : std::span(items, count)) tensors.push_back(Tensor::from_abi(item));
       *handle = to_handle(Tensor::sequence(to_dtype(dtype), std::move(tensors)));
+    });
+  };
+  table.new_maps = [](const TenonTensor* keys, const TenonTensor* values, TenonTensor** handle) {
+    return guarded([&] {
+      require(keys != nullptr && values != nullptr, "an operand that is needed is absent");
+      *handle = to_handle(Tensor::maps(Tensor::from_abi(keys), Tensor::from_abi(values)));
     });
   };
   table.retain = [](const TenonTensor* tensor, TenonTensor** handle) {

@@ -111,7 +111,7 @@ class Plan::Builder {
       if (v < 0) continue;
       if (!folded) tensor(v) = Tensor::of_type(*tensor(v).abi());
       places_[v].known = folded;
-      plan_.dynamic_[v] = !tensor(v).has_shape();
+      plan_.dynamic_[v] = !tensor(v).has_shape() || (!folded && tensor(v).dtype() == DType::string);
       step.call.fixed[i] = !plan_.dynamic_[v];
     }
     if (folded) {

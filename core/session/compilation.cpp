@@ -106,7 +106,8 @@ Compilation::Compilation(const ir::Graph& source_graph, Context shared, const st
     by_name_[input->name] = input;
     if (input->is_constant()) continue;
     const DType dtype = input->type.dtype();
-    require(any_type.contains(dtype), "the input '", input->name, "' has the type ", dtype, ", which is not supported");
+    require(any_or_string.contains(dtype), "the input '", input->name, "' has the type ", dtype,
+            ", which is not supported");
     bindings[input] = emitter.input(input->name, input->type);
   }
   for (const ir::Value* initializer : source.initializers) by_name_[initializer->name] = initializer;

@@ -55,6 +55,7 @@ Tensor::Tensor(DType dtype, const Shape& shape) {
   std::shared_ptr<void> block = allocate_bytes(bytes());
   abi_.data = block.get();
   owner_ = std::move(block);
+  if (dtype == DType::string) std::memset(raw(), 0, bytes());
 }
 
 Tensor& Tensor::operator=(const Tensor& other) {
@@ -124,7 +125,7 @@ Tensor Tensor::wrap(DType dtype, const Shape& shape, const void* data, std::shar
 Tensor Tensor::sequence(DType dtype, std::vector<Tensor> items) {
   for (Tensor& item : items) {
     require(item.has_shape() && item.dtype() == dtype, "a sequence of ", dtype, " cannot hold ", item);
-    if (!item.owner_) item = item.clone();
+    if (!item.owner_ || item.borrows_strings()) item = item.clone();
   }
   Tensor made = of_type(dtype);
   made.abi_.kind = TENON_SEQUENCE;
@@ -156,7 +157,7 @@ Tensor Tensor::of_type(DType dtype, const Dims& dims) {
 Tensor Tensor::of_type(const TenonTensor& described) {
   Tensor made = of_type(described.dtype == 0 ? DType::undefined : to_dtype(described.dtype));
   if (described.rank >= 0) made.set_shape(Shape(described.shape, described.shape + described.rank));
-  made.set_kind(described.kind, described.flags & TENON_IS_OPTIONAL);
+  made.set_kind(described.kind, described.flags & ~TENON_IS_PARTIAL);
   made.abi_.device = described.device;
   return made;
 }
@@ -168,17 +169,19 @@ const Tensor& Tensor::from_abi(const TenonTensor* described) {
 
 std::span<const Tensor> Tensor::items() const {
   if (!is_sequence() || !owner_) return {};
-  return *static_cast<const std::vector<Tensor>*>(owner_.get());
+  return {static_cast<const std::vector<Tensor>*>(owner_.get())->data(), static_cast<size_t>(count())};
 }
 
 Tensor Tensor::clone() const {
   if (is_none()) return *this;
+  if (is_maps()) return maps(keys().clone(), values().clone());
   if (is_sequence()) {
     std::vector<Tensor> copies;
     for (const Tensor& item : items()) copies.push_back(item.clone());
     return sequence(dtype(), std::move(copies));
   }
   require(raw() != nullptr, "a tensor of ", *this, " has no data");
+  if (dtype() == DType::string) return {shape_, strings()};
   Tensor made = allocated();
   made.copy_from(*this);
   return made;
@@ -195,6 +198,7 @@ Tensor Tensor::allocated() const {
 
 void Tensor::copy_from(const Tensor& other) const {
   require(other.bytes() == bytes(), "a tensor of ", other, " cannot be copied into one of ", *this);
+  require(dtype() != DType::string, "a tensor of ", *this, " cannot be overwritten");
   if (device() == nullptr && other.device() == nullptr) {
     std::memmove(raw(), other.raw(), bytes());
   } else if (bytes() > 0) {
@@ -221,6 +225,8 @@ Tensor Tensor::view(DType dtype, const Shape& shape, size_t offset) const {
 
 Tensor Tensor::converted(DType dtype) const {
   if (dtype == this->dtype()) return *this;
+  require(dtype != DType::string && this->dtype() != DType::string, "the type is ", this->dtype(), ", but ", dtype,
+          " is expected");
   const bool from_float = floats.contains(this->dtype());
   require(!from_float || floats.contains(dtype), "the type is ", this->dtype(), ", but ", dtype,
           " is expected, and floats do not convert to integers");
@@ -238,6 +244,7 @@ Tensor Tensor::converted(DType dtype) const {
 std::string to_text(const Tensor& tensor) {
   if (tensor.is_none()) return "none";
   std::string described = to_text(tensor.dtype()) + (tensor.rank() < 0 ? "" : to_text(tensor.dims()));
+  if (tensor.is_maps()) described = "maps to " + described;
   if (tensor.is_sequence()) described = "sequence of " + described;
   return tensor.is_optional() ? "optional " + described : described;
 }

@@ -91,8 +91,8 @@ def test_a_pack_built_with_newer_headers_loads(tmp_path, newer_headers):
 
 
 def test_one_that_needs_a_newer_host_is_refused(tmp_path, newer_headers):
-    pack = compile_pack(tmp_path, "g++", CUBE, "-DTENON_PACK_NEEDS_MINOR=1", include=newer_headers)
-    message = "needs version 1.1 of the pack interface, and this Tenon has version 1.0"
+    pack = compile_pack(tmp_path, "g++", CUBE, "-DTENON_PACK_NEEDS_MINOR=2", include=newer_headers)
+    message = "needs version 1.2 of the pack interface, and this Tenon has version 1.1"
     assert message in cli("packs", "--plugins", pack).stdout
     assert message in check_pack(pack, status=1)["faults"][0]
 

@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "tenon/abi.h"
@@ -31,6 +32,9 @@ class Tensor {
     require(count() == std::ssize(items), items.size(), " elements do not fill the shape ", shape);
     std::copy(items.begin(), items.end(), data<T>());
   }
+  /// A tensor of strings, which are copied.
+  Tensor(const Shape& shape, const std::vector<std::string_view>& items);
+  Tensor(const Shape& shape, const std::vector<std::string>& items);
 
   Tensor(const Tensor& other) { *this = other; }
   Tensor(Tensor&& other) noexcept { *this = std::move(other); }
@@ -43,6 +47,8 @@ class Tensor {
   /// outlast the tensor and its copies.
   static Tensor wrap(DType dtype, const Shape& shape, const void* data, std::shared_ptr<const void> owner = nullptr);
   static Tensor sequence(DType dtype, std::vector<Tensor> items);
+  /// A sequence of maps, one for each row of `values` [N, K], which all have the `keys` [K]. Its items are the rows.
+  static Tensor maps(const Tensor& keys, const Tensor& values);
   /// An optional that holds nothing.
   static Tensor none(DType dtype = DType::undefined);
   /// Only a description. Without dims, the rank is unknown.
@@ -67,6 +73,10 @@ class Tensor {
   /// Its elements are all known, and on the host.
   bool has_value() const { return abi_.data != nullptr && (abi_.flags & TENON_IS_PARTIAL) == 0 && device() == nullptr; }
   std::span<const Tensor> items() const;
+  bool is_maps() const { return (abi_.flags & (TENON_HAS_INT64_KEYS | TENON_HAS_STRING_KEYS)) != 0; }
+  /// What maps() was given.
+  const Tensor& keys() const;
+  const Tensor& values() const;
 
   std::byte* raw() const { return static_cast<std::byte*>(abi_.data); }
   template <class T>
@@ -82,6 +92,8 @@ class Tensor {
     load_as(dtype(), abi_.data, count(), converted.data());
     return converted;
   }
+  /// The elements of a tensor of strings. They last as long as its data.
+  std::vector<std::string_view> strings() const;
 
   /// Whatever keeps the data alive; null for borrowed memory.
   const std::shared_ptr<const void>& owner() const { return owner_; }
@@ -91,8 +103,8 @@ class Tensor {
   void copy_from(const Tensor& other) const;
   /// With data of its own.
   Tensor clone() const;
-  /// Itself if it keeps its data alive, and otherwise a clone.
-  Tensor owned() const { return owner_ || is_none() ? *this : clone(); }
+  /// Itself if it keeps its data alive, its strings' characters included, and otherwise a clone.
+  Tensor owned() const { return (owner_ && !borrows_strings()) || is_none() ? *this : clone(); }
   /// Shares the bytes from `offset` on.
   Tensor view(DType dtype, const Shape& shape, size_t offset = 0) const;
   /// Floats convert to any float type, and integers and bools to any number type in which every value fits.
@@ -119,6 +131,7 @@ class Tensor {
 
  private:
   void set_shape(const Shape& shape);
+  bool borrows_strings() const;
 
   TenonTensor abi_ = {sizeof(TenonTensor), TENON_TENSOR, 0, 0, -1, nullptr, -1, nullptr, 0, nullptr};
   std::shared_ptr<const void> owner_;

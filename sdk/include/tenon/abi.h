@@ -19,7 +19,7 @@ extern "C" {
 #endif
 
 #define TENON_ABI_MAJOR 1
-#define TENON_ABI_MINOR 0
+#define TENON_ABI_MINOR 1
 
 /* Whether a struct from the other side is new enough to have a field, as in TENON_HAS(TenonHost, host, barrier). */
 #define TENON_HAS(type, pointer, field) ((pointer)->size >= offsetof(type, field) + sizeof((pointer)->field))
@@ -38,18 +38,28 @@ enum {
 /* A size that is not known yet. Smaller numbers are unknown too, and equal ones stand for equal sizes. */
 #define TENON_UNKNOWN (-(INT64_C(1) << 62))
 
-/* The common element types. All are numbered as ONNX's TensorProto.DataType. */
+/* The common element types. All are numbered as ONNX's TensorProto.DataType. Strings, floats of 6 bits and maps came
+ * with version 1.1, and a pack meets them only if it states that it needs that version. */
 enum {
   TENON_FLOAT32 = 1,
   TENON_UINT8 = 2,
   TENON_INT8 = 3,
   TENON_INT32 = 6,
   TENON_INT64 = 7,
+  TENON_STRING = 8,
   TENON_BOOL = 9,
   TENON_FLOAT16 = 10,
   TENON_FLOAT64 = 11,
   TENON_BFLOAT16 = 16
 };
+
+/* An element of TENON_STRING is a pointer to one of these, or null for the empty string, so it is moved like any 8
+ * bytes. The host copies the characters of a tensor that it is given, and of an output when its kernel returns. Until
+ * then, those of the inputs and of the bodies' results last. This struct never grows. */
+typedef struct TenonString {
+  const char* chars; /* UTF-8, with no NUL at the end */
+  size_t length;
+} TenonString;
 
 /* A set of element types has this bit for each. */
 #define TENON_TYPE_BIT(dtype) (UINT64_C(1) << (dtype))
@@ -58,7 +68,10 @@ enum { TENON_TENSOR = 0, TENON_SEQUENCE = 1, TENON_NONE = 2 /* an optional that 
 
 enum {
   TENON_IS_OPTIONAL = 1, /* has an optional type, and so may be TENON_NONE in a run */
-  TENON_IS_PARTIAL = 2   /* int64 data in which some elements are unknown sizes */
+  TENON_IS_PARTIAL = 2,  /* int64 data in which some elements are unknown sizes */
+  /* With one of these, a sequence holds maps that all have the same keys, and an item is the vector of one's values. */
+  TENON_HAS_INT64_KEYS = 4,
+  TENON_HAS_STRING_KEYS = 8
 };
 
 /* A tensor or a sequence of tensors, or before a run what is known of one. Data is dense and row-major, and an
@@ -401,6 +414,9 @@ typedef struct TenonHost {
   /* In a body's editor: the gradients of its inputs or captures `xs`, given those of `ys`; zeros where none flows. */
   TenonStatus (*gradients)(TenonEditor*, TenonValue* const* ys, TenonValue* const* y_gradients, int32_t y_count,
                            TenonValue* const* xs, int32_t x_count, TenonValue** x_gradients);
+
+  /* Since 1.1. A handle to a sequence of maps, one for each row of `values` [N, K], which all have the `keys` [K]. */
+  TenonStatus (*new_maps)(const TenonTensor* keys, const TenonTensor* values, TenonTensor** handle);
 } TenonHost;
 
 #define TENON_EXPORT __attribute__((visibility("default")))

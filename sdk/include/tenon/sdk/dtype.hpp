@@ -29,7 +29,7 @@ struct DTypeInfo {
 
 inline constexpr DTypeInfo dtype_table[] = {
     {"undefined", 0},      {"float32", 32},  {"uint8", 8},        {"int8", 8},           {"uint16", 16},
-    {"int16", 16},         {"int32", 32},    {"int64", 64},       {"string", 0},         {"bool", 8},
+    {"int16", 16},         {"int32", 32},    {"int64", 64},       {"string", 64},        {"bool", 8},
     {"float16", 16},       {"float64", 64},  {"uint32", 32},      {"uint64", 64},        {"complex64", 64},
     {"complex128", 128},   {"bfloat16", 16}, {"float8e4m3fn", 8}, {"float8e4m3fnuz", 8}, {"float8e5m2", 8},
     {"float8e5m2fnuz", 8}, {"uint4", 4},     {"int4", 4},         {"float4e2m1", 4},     {"float8e8m0", 8},
@@ -85,6 +85,8 @@ inline constexpr TypeSet small_floats = DType::float8e4m3fn | DType::float8e4m3f
                                         DType::float6e3m2 | DType::float4e2m1;
 inline constexpr TypeSet small_ints = DType::uint4 | DType::int4 | DType::uint2 | DType::int2;
 inline constexpr TypeSet any_type = numbers | small_floats | small_ints | DType::boolean;
+/// For an op that only moves its elements, on the host.
+inline constexpr TypeSet any_or_string = any_type | DType::string;
 
 // clang-format off
 template <class T> inline constexpr DType dtype_of = DType::undefined;

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "tenon/sdk/dtype.hpp"
@@ -11,12 +12,28 @@
 
 namespace tenon {
 
+namespace detail {
+
+inline DType key_type(const TenonTensor& tensor) {
+  if ((tensor.flags & TENON_HAS_STRING_KEYS) != 0) return DType::string;
+  return (tensor.flags & TENON_HAS_INT64_KEYS) != 0 ? DType::int64 : DType::undefined;
+}
+
+inline std::string_view string_at(const TenonTensor& tensor, int64_t index) {
+  require(tensor.dtype == TENON_STRING, "a tensor of ", static_cast<DType>(tensor.dtype), " was read as string");
+  const TenonString* element = static_cast<const TenonString* const*>(tensor.data)[index];
+  return element != nullptr ? std::string_view(element->chars, element->length) : std::string_view();
+}
+
+}  // namespace detail
+
 /// What is known of a value before a run. For a sequence, `dtype` and `dims` describe its items.
 struct Type {
   DType dtype = DType::undefined;
   std::optional<Dims> dims = std::nullopt;  // absent if the rank is unknown
   bool sequence = false;
   bool optional = false;
+  DType keys = DType::undefined;  // int64 or string, for a sequence of maps
 
   /// Points into this object.
   TenonTensor abi() const {
@@ -24,6 +41,7 @@ struct Type {
     auto made = detail::sized<TenonTensor>();
     made.kind = sequence ? TENON_SEQUENCE : TENON_TENSOR;
     made.flags = optional ? TENON_IS_OPTIONAL : 0;
+    if (keys != DType::undefined) made.flags |= keys == DType::string ? TENON_HAS_STRING_KEYS : TENON_HAS_INT64_KEYS;
     made.dtype = static_cast<int32_t>(dtype);
     made.rank = dims ? dims->size() : -1;
     made.shape = dims ? reinterpret_cast<const int64_t*>(dims->begin()) : nullptr;
@@ -63,7 +81,7 @@ class TypeView {
 
   Type type() const {
     return {dtype(), has_rank() ? std::optional(dims()) : std::nullopt, is_sequence(),
-            (get().flags & TENON_IS_OPTIONAL) != 0};
+            (get().flags & TENON_IS_OPTIONAL) != 0, detail::key_type(get())};
   }
 
  protected:
@@ -123,6 +141,9 @@ class TensorView : public TypeView {
     return item;
   }
 
+  /// An element of a tensor of strings.
+  std::string_view string(int64_t index) const { return detail::string_at(get(), index); }
+
   /// An item of a sequence.
   TensorView item(int64_t index) const {
     const TenonTensor* found = detail::host->sequence_item(&get(), index);
@@ -146,6 +167,24 @@ class Handle : public TensorView {
     const Type type{dtype, Dims(shape.begin(), shape.end())};
     const TenonTensor described = type.abi();
     return make(detail::host->new_tensor, &described);
+  }
+
+  /// A tensor with copies of `items`, which convert to std::string_view.
+  template <class Items>
+  static Handle strings(const Shape& shape, const Items& items) {
+    const Handle borrowing = allocate(DType::string, shape);
+    require(borrowing.count() == static_cast<int64_t>(items.size()), items.size(), " strings do not fill ", shape);
+    std::vector<TenonString> records;
+    records.reserve(items.size());
+    auto* element = borrowing.raw<const TenonString*>();
+    for (const std::string_view item : items) *element++ = &records.emplace_back(TenonString{item.data(), item.size()});
+    return retain(borrowing);
+  }
+
+  /// A sequence of maps, one for each row of `values`. The pack must state that it needs version 1.1.
+  static Handle maps(TensorView keys, TensorView values) {
+    require(TENON_HAS(TenonHost, detail::host, new_maps), "this Tenon has no maps");
+    return make(detail::host->new_maps, keys.abi(), values.abi());
   }
 
   static Handle none(DType dtype) {
