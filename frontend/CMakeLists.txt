@@ -12,7 +12,6 @@ add_library(tenon_frontend SHARED ${sources})
 compile_by_folder(tenon_frontend)
 add_library(Tenon::frontend ALIAS tenon_frontend)
 set_target_properties(tenon_frontend PROPERTIES EXPORT_NAME frontend)
-target_include_directories(tenon_frontend PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(tenon_frontend PUBLIC tenon_core
                       PRIVATE nlohmann_json::nlohmann_json PkgConfig::libzip ZLIB::ZLIB)
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "core/builder/attributes.hpp"
-#include "core/compile/schema.hpp"
+#include "core/packs/schema.hpp"
 #include "core/run/call.hpp"
 #include "core/session/compilation.hpp"
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/compile/emitter.hpp"
-#include "core/support/text.hpp"
 #include "tenon/builder.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon::building {
 

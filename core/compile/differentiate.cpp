@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/run/call.hpp"
-#include "core/support/text.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

@@ -53,7 +53,7 @@ void gradients(Emitter& emitter, const Values& ys, const Values& y_gradients, co
 
 }  // namespace
 
-void serve_editor(TenonHost& table) {
+const HostFunctions editor_functions([](TenonHost& table) {
   table.option = option;
   table.service = [](const TenonEditor* editor, const char* name) {
     return static_cast<const Emitter*>(editor)->context().registry->service(name);
@@ -110,6 +110,6 @@ void serve_editor(TenonHost& table) {
       gradients(unwrap(editor), unwrap(ys, y_count), unwrap(y_gradients, y_count), unwrap(xs, x_count), results);
     });
   };
-}
+});
 
 }  // namespace tenon

@@ -4,11 +4,11 @@
 #include <utility>
 
 #include "core/compile/fold.hpp"
-#include "core/compile/schema.hpp"
 #include "core/packs/host.hpp"
+#include "core/packs/schema.hpp"
 #include "core/run/call.hpp"
 #include "core/support/hash.hpp"
-#include "core/support/text.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "core/compile/schema.hpp"
+#include "core/packs/schema.hpp"
 #include "core/run/call.hpp"
 
 namespace tenon {

@@ -1,7 +1,7 @@
 // The host's functions for reading a graph.
 #include "core/compile/rewrite.hpp"
+#include "core/graph/op.hpp"
 #include "core/packs/host.hpp"
-#include "core/packs/op.hpp"
 
 namespace tenon {
 namespace {
@@ -54,7 +54,7 @@ TenonValue* operand(const std::vector<ir::Value*>& operands, int32_t index) {
 
 }  // namespace
 
-void serve_graph(TenonHost& table) {
+const HostFunctions graph_functions([](TenonHost& table) {
   table.node_info = node_info;
   table.attribute = [](const TenonNode* node, const char* name, TenonAttribute* out) -> int32_t {
     const ir::Attribute* found = find_attribute(unwrap(node), name);
@@ -75,6 +75,6 @@ void serve_graph(TenonHost& table) {
   table.value_name = [](const TenonValue* value) { return unwrap(value).name.c_str(); };
   table.producer = [](const TenonValue* value) -> const TenonNode* { return visible(unwrap(value).producer); };
   table.consumers = consumers;
-}
+});
 
 }  // namespace tenon

@@ -2,10 +2,9 @@
 
 #include <utility>
 
-#include "core/compile/schema.hpp"
-#include "core/device/device.hpp"
-#include "core/support/log.hpp"
-#include "core/support/text.hpp"
+#include "core/packs/schema.hpp"
+#include "tenon/support/log.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {
@@ -124,7 +123,7 @@ void rewrite(Emitter& emitter, int last_stage) {
   std::erase_if(all, [&](const RewriteEntry* entry) {
     const LoadedPack* pack = entry->rule.pack;
     return entry->stage >= TENON_STAGE_FUSE &&
-           (context.stream ? pack != context.stream->pack() : !pack->devices.empty());
+           (context.stream ? pack != context.registry->device(context.device)->pack : !pack->devices.empty());
   });
   // A rewrite may look at any node, so one value that its pack does not know rules it out.
   std::map<const LoadedPack*, bool> is_ruled_out;

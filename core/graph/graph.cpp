@@ -4,7 +4,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "core/packs/op.hpp"
+#include "core/graph/op.hpp"
 
 namespace tenon::ir {
 namespace {
@@ -73,7 +73,7 @@ void Node::set_retired(bool now) {
 std::string describe(const Node& node) {
   const std::string op = qualified(node.domain, node.op_type);
   const std::string steps = node.origin->op.empty() || node.origin->op == op ? op : node.origin->op + " as " + op;
-  return text(node.origin->label, " (", steps, node.op != nullptr ? ", pack " + node.op->pack->name : "", ")");
+  return text(node.origin->label, " (", steps, node.op != nullptr ? ", pack " + node.op->pack_name : "", ")");
 }
 
 Value* Graph::add_value(std::string value_name, Tensor type) {
@@ -238,6 +238,7 @@ std::shared_ptr<Graph> clone(const Graph& graph) {
   copy->name = graph.name;
   copy->declarations = graph.declarations;
   copy->metadata = graph.metadata;
+  copy->aliases = graph.aliases;
   copy->other_fields = graph.other_fields;
   copy->last_position = graph.last_position;
   copy->inputs = copied(graph.inputs);

@@ -156,7 +156,8 @@ class Graph {
   std::vector<Node*> nodes;
   std::map<std::string, Declaration> declarations;
   std::map<std::string, std::string> metadata;
-  std::string other_fields;  ///< of its GraphProto, kept for saving
+  std::map<std::string, std::vector<std::string>> aliases;  ///< by initializer: further names that patterns match
+  std::string other_fields;                                 ///< of its GraphProto, kept for saving
   int64_t last_position = 0;
 
  private:

@@ -2,8 +2,8 @@
 
 #include <optional>
 
+#include "core/graph/op.hpp"
 #include "core/onnx/fields.hpp"
-#include "core/packs/op.hpp"
 
 namespace tenon {
 namespace {

@@ -6,13 +6,13 @@
 #include <fstream>
 #include <set>
 
+#include "core/graph/op.hpp"
 #include "core/onnx/fields.hpp"
 #include "core/onnx/functions.hpp"
 #include "core/onnx/tensor_proto.hpp"
-#include "core/packs/op.hpp"
-#include "core/support/files.hpp"
-#include "core/support/text.hpp"
 #include "tenon/model.hpp"
+#include "tenon/support/files.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

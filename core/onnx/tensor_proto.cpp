@@ -5,9 +5,9 @@
 #include <charconv>
 #include <cstring>
 
-#include "core/support/files.hpp"
-#include "core/support/text.hpp"
 #include "tenon/model.hpp"
+#include "tenon/support/files.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

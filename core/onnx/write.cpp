@@ -7,9 +7,9 @@
 #include <unordered_set>
 
 #include "core/onnx/tensor_proto.hpp"
-#include "core/support/files.hpp"
-#include "core/support/text.hpp"
 #include "tenon/model.hpp"
+#include "tenon/support/files.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

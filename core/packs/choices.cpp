@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "core/support/text.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/packs/op.hpp"
+#include "core/packs/pack.hpp"
 #include "tenon/setting.hpp"
 
 namespace tenon {

@@ -1,44 +1,15 @@
-// The host's side of the C interface: exceptions inside, statuses across.
+// The table of functions that packs are given.
 #pragma once
 
-#include "tenon/abi.h"
+#include "core/support/status.hpp"
 
 namespace tenon {
 
 const TenonHost& host();
 
-// Each part of the core fills in the functions that it serves.
-void serve_registration(TenonHost& table);
-void serve_graph(TenonHost& table);
-void serve_editor(TenonHost& table);
-void serve_call(TenonHost& table);
-void serve_threads(TenonHost& table);
-
-/// Keeps the message of the exception in flight for the pack.
-TenonStatus report_exception() noexcept;
-
-/// For a function that a pack calls.
-template <class F>
-TenonStatus guarded(F&& f) noexcept {
-  try {
-    f();
-    return TENON_OK;
-  } catch (...) {
-    return report_exception();
-  }
-}
-
-/// Throws the error of a pack's callback.
-[[noreturn]] void raise_status(TenonStatus status);
-
-inline void check(TenonStatus status) {
-  if (status != TENON_OK) raise_status(status);
-}
-
-/// The same, for a callback that may need what is not known yet; false if it does.
-inline bool finished(TenonStatus status) {
-  if (status != TENON_NOT_YET) check(status);
-  return status == TENON_OK;
-}
+/// Each layer fills in the functions that it serves, by defining one of these. That happens as the library loads.
+struct HostFunctions {
+  explicit HostFunctions(void (*serve)(TenonHost& table));
+};
 
 }  // namespace tenon

@@ -10,8 +10,8 @@
 #include <sstream>
 
 #include "core/packs/host.hpp"
-#include "core/support/files.hpp"
-#include "core/support/log.hpp"
+#include "tenon/support/files.hpp"
+#include "tenon/support/log.hpp"
 
 namespace tenon {
 namespace {

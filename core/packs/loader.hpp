@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "core/packs/op.hpp"
+#include "core/packs/pack.hpp"
 
 namespace tenon {
 

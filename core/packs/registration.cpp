@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "core/packs/host.hpp"
-#include "core/packs/op.hpp"
+#include "core/packs/pack.hpp"
 
 namespace tenon {
 namespace {
@@ -15,7 +15,7 @@ std::string domain_name(const char* domain) { return or_empty(domain) == "ai.onn
 /// A mistake refuses the pack once its entry returns.
 template <class F>
 void record(const LoadedPack& pack, F f) noexcept {
-  if (guarded(f) != TENON_OK && pack.refusal.empty()) const_cast<LoadedPack&>(pack).refusal = host().error();
+  if (guarded(f) != TENON_OK && pack.refusal.empty()) const_cast<LoadedPack&>(pack).refusal = last_error();
 }
 
 /// A pack's struct, with zeros for the fields that its version lacks. `last` is the end of those of version 1.0.
@@ -44,7 +44,7 @@ void describe_pack(TenonPack* handle, const char* name, const char* version, uin
 template <bool defines>
 TenonOp* start_op(TenonPack* pack, const char* domain, const char* op_type, int32_t since) {
   return &unwrap(pack).ops.emplace_back(
-      OpEntry{{}, domain_name(domain), or_empty(op_type), since, &unwrap(pack), defines});
+      OpEntry{{}, domain_name(domain), or_empty(op_type), since, &unwrap(pack), defines, unwrap(pack).name});
 }
 
 template <std::vector<Parameter> OpEntry::*list>
@@ -87,7 +87,7 @@ AttributeSchema to_schema(const TenonAttribute& value, uint32_t flags, const Ten
 
 }  // namespace
 
-void serve_registration(TenonHost& table) {
+const HostFunctions registration_functions([](TenonHost& table) {
   table.describe_pack = describe_pack;
   table.know_opset = [](TenonPack* pack, const char* domain, int32_t opset) {
     unwrap(pack).opsets[domain_name(domain)] = opset;
@@ -129,6 +129,6 @@ void serve_registration(TenonHost& table) {
   table.add_service = [](TenonPack* pack, const char* name, const void* service) {
     unwrap(pack).services[or_empty(name)] = service;
   };
-}
+});
 
 }  // namespace tenon

@@ -4,6 +4,8 @@
 #include <set>
 
 #include "core/packs/loader.hpp"
+#include "core/tensor/device.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 
@@ -120,6 +122,20 @@ const DeviceEntry* Registry::device(std::string_view name) const {
     }
   }
   return nullptr;
+}
+
+std::shared_ptr<Device> Registry::open_device(const std::string& spelling) const {
+  constexpr int64_t most_devices = 1024;
+  const size_t colon = spelling.find(':');
+  const std::string wanted = spelling.substr(0, colon);
+  const DeviceEntry* entry = device(lowercase(wanted));
+  require(entry != nullptr, "no pack offers the device '", wanted, "'", suggest(wanted, devices()));
+  const auto open = [&] {
+    const int64_t index = colon == std::string::npos ? 0 : Setting(spelling.substr(colon + 1)).as_integer();
+    require(index >= 0 && index < most_devices, "there is no number ", index);
+    return std::make_shared<Device>(entry->name, entry->functions, static_cast<int>(index));
+  };
+  return within([&] { return "the device '" + spelling + "'"; }, open);
 }
 
 const OpEntry* Registry::find(std::string_view domain, std::string_view op_type, int opset) const {

@@ -29,6 +29,8 @@ class Registry {
   const std::vector<std::string>& notes() const { return notes_; }
   /// "cpu", and those that packs add.
   std::vector<std::string> devices() const;
+  /// Opens a stream. `spelling` is a name, or a name and an index as in "cuda:1".
+  std::shared_ptr<Device> open_device(const std::string& spelling) const;
   /// Null if no pack adds it.
   const DeviceEntry* device(std::string_view name) const;
 

@@ -1,7 +1,7 @@
 #include "core/run/call.hpp"
 
-#include "core/device/device.hpp"
 #include "core/packs/host.hpp"
+#include "core/tensor/device.hpp"
 
 namespace tenon {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/graph/graph.hpp"
-#include "core/packs/op.hpp"
+#include "core/packs/pack.hpp"
 
 namespace tenon {
 

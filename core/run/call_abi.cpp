@@ -185,7 +185,7 @@ void serve_handles(TenonHost& table) {
 
 }  // namespace
 
-void serve_call(TenonHost& table) {
+const HostFunctions call_functions([](TenonHost& table) {
   table.input_value = input_value;
   table.set_output_type = [](TenonCall* call, int32_t output, const TenonTensor* type) {
     return guarded([&] { set_output_type(unwrap(call), output, *type); });
@@ -220,6 +220,6 @@ void serve_call(TenonHost& table) {
     });
   };
   serve_handles(table);
-}
+});
 
 }  // namespace tenon

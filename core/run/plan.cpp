@@ -3,11 +3,11 @@
 #include <cstring>
 #include <utility>
 
-#include "core/device/device.hpp"
 #include "core/packs/host.hpp"
 #include "core/run/profile.hpp"
 #include "core/support/sanitizer.hpp"
-#include "core/support/text.hpp"
+#include "core/tensor/device.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

@@ -1,9 +1,9 @@
 #include <limits>
 
-#include "core/device/device.hpp"
 #include "core/run/plan.hpp"
-#include "core/support/text.hpp"
+#include "core/tensor/device.hpp"
 #include "core/tensor/memory.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

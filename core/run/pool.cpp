@@ -5,7 +5,7 @@
 #include <mutex>
 #include <system_error>
 
-#include "core/run/threads.hpp"
+#include "tenon/support/threads.hpp"
 
 namespace tenon {
 

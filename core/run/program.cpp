@@ -2,11 +2,11 @@
 
 #include <list>
 
-#include "core/compile/schema.hpp"
-#include "core/device/device.hpp"
+#include "core/packs/schema.hpp"
 #include "core/run/plan.hpp"
-#include "core/support/text.hpp"
+#include "core/tensor/device.hpp"
 #include "core/tensor/memory.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 

@@ -1,4 +1,4 @@
-#include "core/run/threads.hpp"
+#include "tenon/support/threads.hpp"
 
 #include <sched.h>
 
@@ -16,15 +16,16 @@
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
+#include "tenon/sdk/error.hpp"
 #endif
 
 /// The threads of one parallel_for or team.
 struct TenonTeam {
   /// Keeps the first failure.
   void report(TenonStatus status) {
-    if (status != TENON_OK && !failed.exchange(true)) error = tenon::host().error();
+    if (status != TENON_OK && !failed.exchange(true)) error = tenon::last_error();
   }
-  TenonStatus status() const { return failed ? tenon::host().fail(error.c_str()) : TENON_OK; }
+  TenonStatus status() const { return failed ? tenon::set_error(error.c_str()) : TENON_OK; }
 
   std::atomic<int> size = 0;  // 0 until the members are known
   std::atomic<bool> failed = false;
@@ -136,7 +137,7 @@ TenonStatus barrier(TenonTeam* team) {
     if (team->crowded.load(std::memory_order_relaxed)) std::this_thread::yield();
     return false;
   });
-  return team->failed ? host().fail("another thread of the team failed") : TENON_OK;
+  return team->failed ? set_error("another thread of the team failed") : TENON_OK;
 }
 
 }  // namespace
@@ -144,6 +145,11 @@ TenonStatus barrier(TenonTeam* team) {
 int available_threads() {
   cpu_set_t cores;
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : max_threads;
+}
+
+int threads_for(int setting) {
+  require(setting >= 0 && setting <= max_threads, "threads is ", setting, ", but must be from 1 to ", max_threads);
+  return setting > 0 ? setting : available_threads();
 }
 
 ThreadScope::ThreadScope(int threads)
@@ -166,11 +172,11 @@ void share_work(int64_t count, int64_t grain, const std::function<void(int64_t, 
   check(parallel_for(count, grain, range, const_cast<Body*>(&body)));
 }
 
-void serve_threads(TenonHost& table) {
+const HostFunctions threads_functions([](TenonHost& table) {
   table.thread_count = [] { return thread_limit; };
   table.parallel_for = parallel_for;
   table.team = run_team;
   table.barrier = barrier;
-}
+});
 
 }  // namespace tenon

@@ -1,10 +1,9 @@
 #include "core/session/compilation.hpp"
 
+#include "core/compile/placement.hpp"
 #include "core/compile/rewrite.hpp"
-#include "core/compile/schema.hpp"
-#include "core/device/placement.hpp"
-#include "core/run/threads.hpp"
-#include "core/support/text.hpp"
+#include "core/packs/schema.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {
@@ -41,17 +40,11 @@ Context make_context(const SessionOptions& options) {
   context.allow_fallback = options.allow_fallback;
   context.mixed_precision = options.mixed_precision;
   if (context.device != "cpu") {
-    context.stream = std::make_shared<Device>(*context.registry, options.device);
+    context.stream = context.registry->open_device(options.device);
     context.device = context.stream->name();
   }
   read_pack_options(options.pack_options, context);
   return context;
-}
-
-int thread_count(const SessionOptions& options) {
-  require(options.threads >= 0 && options.threads <= max_threads, "threads is ", options.threads,
-          ", but must be from 1 to ", max_threads);
-  return options.threads > 0 ? options.threads : available_threads();
 }
 
 ir::Attribute to_attribute(const Setting& setting, const AttributeSchema& schema) {

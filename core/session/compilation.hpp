@@ -15,7 +15,6 @@ int64_t ir_version_for(int opset);
 
 /// Finds the packs, and checks the device and the packs' options against them.
 Context make_context(const SessionOptions& options);
-int thread_count(const SessionOptions& options);
 
 /// Reads a setting as an attribute or an option with that schema.
 ir::Attribute to_attribute(const Setting& setting, const AttributeSchema& schema);

@@ -1,7 +1,7 @@
 #include "core/session/feeds.hpp"
 
-#include "core/support/log.hpp"
-#include "core/support/text.hpp"
+#include "tenon/support/log.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

@@ -1,11 +1,11 @@
 #include <optional>
 
-#include "core/distributed/groups.hpp"
-#include "core/run/threads.hpp"
+#include "core/replicas/groups.hpp"
 #include "core/session/compilation.hpp"
 #include "core/session/feeds.hpp"
 #include "core/support/hash.hpp"
 #include "core/tensor/memory.hpp"
+#include "tenon/support/threads.hpp"
 
 namespace tenon {
 
@@ -13,7 +13,7 @@ struct InferenceSession::State {
   State(const Model& source, const SessionOptions& options, std::vector<std::string> fetched)
       : model(source),
         context(make_context(options)),
-        threads(thread_count(options)),
+        threads(threads_for(options.threads)),
         seed(options.seed),
         fetch(std::move(fetched)),
         inputs(declared_inputs(*source.ir().graph)),

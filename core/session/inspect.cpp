@@ -1,6 +1,6 @@
 #include "core/session/inspect.hpp"
 
-#include "core/compile/schema.hpp"
+#include "core/packs/schema.hpp"
 #include "core/session/compilation.hpp"
 
 namespace tenon {

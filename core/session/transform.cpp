@@ -1,8 +1,8 @@
 // Models made from models: the gradient graph, and the standard form.
 #include "core/compile/differentiate.hpp"
-#include "core/distributed/groups.hpp"
+#include "core/replicas/groups.hpp"
 #include "core/session/compilation.hpp"
-#include "core/support/text.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/support/files.hpp"
+#include "tenon/support/files.hpp"
 
 #include <fcntl.h>
 #include <sys/mman.h>

@@ -1,4 +1,4 @@
-#include "core/support/log.hpp"
+#include "tenon/support/log.hpp"
 
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_color_sinks.h>

@@ -1,4 +1,4 @@
-#include "core/support/text.hpp"
+#include "tenon/support/text.hpp"
 
 #include <algorithm>
 #include <cctype>

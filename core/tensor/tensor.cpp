@@ -4,7 +4,7 @@
 #include <limits>
 #include <utility>
 
-#include "core/device/device.hpp"
+#include "core/tensor/device.hpp"
 #include "core/tensor/memory.hpp"
 
 namespace tenon {

@@ -5,7 +5,7 @@
 #include <numbers>
 
 #include "core/support/hash.hpp"
-#include "core/support/text.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 

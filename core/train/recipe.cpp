@@ -1,7 +1,7 @@
 #include "core/train/recipe.hpp"
 
 #include "core/session/compilation.hpp"
-#include "core/support/text.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

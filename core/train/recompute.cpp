@@ -4,7 +4,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "core/support/text.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

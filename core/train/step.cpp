@@ -4,11 +4,11 @@
 
 #include "core/compile/differentiate.hpp"
 #include "core/compile/rewrite.hpp"
-#include "core/distributed/buckets.hpp"
+#include "core/replicas/buckets.hpp"
 #include "core/session/feeds.hpp"
-#include "core/support/text.hpp"
 #include "core/train/recompute.hpp"
 #include "core/train/step_builder.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "core/distributed/stages.hpp"
 #include "core/session/compilation.hpp"
 #include "core/train/recipe.hpp"
+#include "core/train/stages.hpp"
 
 namespace tenon {
 

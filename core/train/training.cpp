@@ -3,16 +3,16 @@
 #include <cmath>
 #include <utility>
 
-#include "core/compile/schema.hpp"
-#include "core/distributed/agreement.hpp"
-#include "core/run/threads.hpp"
+#include "core/packs/schema.hpp"
+#include "core/replicas/agreement.hpp"
 #include "core/session/feeds.hpp"
 #include "core/support/hash.hpp"
-#include "core/support/text.hpp"
 #include "core/tensor/memory.hpp"
 #include "core/train/inference_form.hpp"
 #include "core/train/shared_step.hpp"
 #include "core/train/weights.hpp"
+#include "tenon/support/text.hpp"
+#include "tenon/support/threads.hpp"
 
 namespace tenon {
 namespace {

@@ -1,9 +1,9 @@
 // The end of a step's graph: gradients are accumulated, summed over the replicas, clipped and applied.
 #include <utility>
 
-#include "core/distributed/buckets.hpp"
-#include "core/support/text.hpp"
+#include "core/replicas/buckets.hpp"
 #include "core/train/step_builder.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 

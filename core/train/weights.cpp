@@ -6,8 +6,8 @@
 #include <unordered_set>
 
 #include "core/session/compilation.hpp"
-#include "core/support/text.hpp"
 #include "core/train/initial_values.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

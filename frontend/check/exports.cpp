@@ -5,8 +5,8 @@
 #include <cstring>
 #include <set>
 
-#include "core/support/files.hpp"
 #include "tenon/sdk/error.hpp"
+#include "tenon/support/files.hpp"
 
 namespace tenon::checking {
 

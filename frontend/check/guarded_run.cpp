@@ -3,10 +3,10 @@
 #include <cstring>
 #include <deque>
 
-#include "core/device/device.hpp"
-#include "core/support/text.hpp"
+#include "core/tensor/device.hpp"
 #include "frontend/check/compare.hpp"
 #include "frontend/data/formats.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon::checking {
 namespace {

@@ -5,12 +5,12 @@
 
 #include "core/compile/differentiate.hpp"
 #include "core/compile/rewrite.hpp"
-#include "core/device/device.hpp"
-#include "core/run/threads.hpp"
 #include "core/session/compilation.hpp"
+#include "core/tensor/device.hpp"
 #include "frontend/check/compare.hpp"
 #include "frontend/check/guarded_run.hpp"
 #include "frontend/check/slopes.hpp"
+#include "tenon/support/threads.hpp"
 
 namespace tenon::checking {
 namespace {

@@ -7,11 +7,11 @@
 #include <cstdio>
 #include <cstring>
 
-#include "core/run/threads.hpp"
 #include "core/session/compilation.hpp"
-#include "core/support/files.hpp"
 #include "frontend/check/exports.hpp"
 #include "frontend/check/op_check.hpp"
+#include "tenon/support/files.hpp"
+#include "tenon/support/threads.hpp"
 
 namespace tenon::checking {
 namespace {

@@ -4,11 +4,11 @@
 #include <random>
 #include <sstream>
 
-#include "core/support/text.hpp"
 #include "frontend/cli/commands.hpp"
 #include "frontend/cli/op_times.hpp"
 #include "frontend/data/batches.hpp"
 #include "frontend/train/progress.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon::cli {
 namespace {

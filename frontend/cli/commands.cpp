@@ -3,9 +3,9 @@
 
 #include <cstdio>
 
-#include "core/support/text.hpp"
 #include "frontend/data/batches.hpp"
 #include "tenon/arrays.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon::cli {
 namespace {

@@ -5,8 +5,8 @@
 #include <csignal>
 #include <cstdio>
 
-#include "core/support/text.hpp"
 #include "frontend/cli/commands.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon::cli {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "core/support/files.hpp"
+#include "tenon/support/files.hpp"
 
 namespace tenon::cli {
 namespace {

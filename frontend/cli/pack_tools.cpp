@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "core/packs/loader.hpp"
-#include "core/support/files.hpp"
 #include "frontend/check/pack_check.hpp"
 #include "frontend/cli/commands.hpp"
+#include "tenon/support/files.hpp"
 
 namespace tenon::cli {
 namespace {

@@ -2,8 +2,8 @@
 #include <set>
 
 #include "core/packs/registry.hpp"
-#include "core/support/text.hpp"
 #include "frontend/cli/commands.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon::cli {
 namespace {

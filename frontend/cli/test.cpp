@@ -1,10 +1,10 @@
 // tenon test
 #include <set>
 
-#include "core/support/files.hpp"
-#include "core/support/text.hpp"
 #include "frontend/check/compare.hpp"
 #include "frontend/cli/commands.hpp"
+#include "tenon/support/files.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon::cli {
 namespace {

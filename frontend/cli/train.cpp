@@ -5,9 +5,9 @@
 #include <csignal>
 
 #include "core/session/inspect.hpp"
-#include "core/support/log.hpp"
-#include "core/support/text.hpp"
 #include "frontend/cli/commands.hpp"
+#include "tenon/support/log.hpp"
+#include "tenon/support/text.hpp"
 #include "tenon/trainer.hpp"
 
 namespace tenon::cli {

@@ -5,9 +5,9 @@
 #include <cstring>
 #include <optional>
 
-#include "core/support/files.hpp"
-#include "core/support/text.hpp"
 #include "frontend/data/formats.hpp"
+#include "tenon/support/files.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

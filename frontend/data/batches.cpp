@@ -4,10 +4,9 @@
 #include <numeric>
 #include <random>
 
-#include "core/run/threads.hpp"
-#include "core/session/compilation.hpp"
-#include "core/support/text.hpp"
 #include "tenon/arrays.hpp"
+#include "tenon/support/text.hpp"
+#include "tenon/support/threads.hpp"
 
 namespace tenon {
 namespace {
@@ -46,7 +45,7 @@ Tensor converted_for(const ValueInfo& input, const Tensor& array) {
 
 Batches::Batches(std::string key, const Tensors& arrays, const std::vector<ArraySource>& sources,
                  const std::vector<ValueInfo>& inputs, const SessionFile& settings)
-    : key_(std::move(key)), threads_(thread_count(settings.options)), whole_(settings.data.batch_size == 0) {
+    : key_(std::move(key)), threads_(threads_for(settings.options.threads)), whole_(settings.data.batch_size == 0) {
   require(!arrays.empty() || !sources.empty() || inputs.empty(), key_, " is not given");
   std::vector<std::string> names;
   for (const auto& [name, array] : arrays) names.push_back(name);

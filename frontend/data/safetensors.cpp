@@ -1,10 +1,10 @@
 // The header's length in 8 bytes, the header in JSON, and then the tensors' bytes, with no gaps.
 #include <cstring>
 
-#include "core/support/files.hpp"
-#include "core/support/text.hpp"
 #include "frontend/data/formats.hpp"
 #include "frontend/data/json.hpp"
+#include "tenon/support/files.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

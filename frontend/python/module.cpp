@@ -9,9 +9,9 @@
 
 #include "core/packs/loader.hpp"
 #include "core/packs/registry.hpp"
-#include "core/support/text.hpp"
 #include "frontend/python/arrays.hpp"
 #include "frontend/python/builder.hpp"
+#include "tenon/support/text.hpp"
 #include "tenon/trainer.hpp"
 
 namespace tenon::python {

@@ -1,6 +1,6 @@
 #include "frontend/train/batch_size.hpp"
 
-#include "core/support/log.hpp"
+#include "tenon/support/log.hpp"
 
 namespace tenon {
 namespace {

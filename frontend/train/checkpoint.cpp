@@ -2,8 +2,8 @@
 
 #include <zlib.h>
 
-#include "core/support/files.hpp"
-#include "core/support/text.hpp"
+#include "tenon/support/files.hpp"
+#include "tenon/support/text.hpp"
 #include "tenon/trainer.hpp"
 
 namespace tenon {

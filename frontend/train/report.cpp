@@ -4,8 +4,8 @@
 #include <fstream>
 #include <map>
 
-#include "core/support/files.hpp"
 #include "frontend/data/json.hpp"
+#include "tenon/support/files.hpp"
 
 namespace tenon {
 namespace {

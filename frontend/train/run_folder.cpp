@@ -8,9 +8,9 @@
 #include <cstring>
 #include <utility>
 
-#include "core/support/log.hpp"
 #include "frontend/train/checkpoint.hpp"
 #include "tenon/setting.hpp"
+#include "tenon/support/log.hpp"
 
 namespace tenon {
 namespace {

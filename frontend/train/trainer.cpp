@@ -3,13 +3,13 @@
 #include <cmath>
 #include <optional>
 
-#include "core/support/log.hpp"
-#include "core/support/text.hpp"
 #include "frontend/data/json.hpp"
 #include "frontend/train/batch_size.hpp"
 #include "frontend/train/progress.hpp"
 #include "frontend/train/report.hpp"
 #include "frontend/train/run_folder.hpp"
+#include "tenon/support/log.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

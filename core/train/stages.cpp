@@ -1,10 +1,10 @@
-#include "core/distributed/stages.hpp"
+#include "core/train/stages.hpp"
 
 #include <unordered_set>
 
 #include "core/session/compilation.hpp"
-#include "core/support/text.hpp"
 #include "core/train/weights.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

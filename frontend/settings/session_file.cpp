@@ -6,9 +6,9 @@
 #include <limits>
 #include <numbers>
 
-#include "core/session/yaml.hpp"
-#include "core/support/files.hpp"
-#include "core/support/text.hpp"
+#include "frontend/settings/yaml.hpp"
+#include "tenon/support/files.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

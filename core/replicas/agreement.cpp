@@ -1,4 +1,4 @@
-#include "core/distributed/agreement.hpp"
+#include "core/replicas/agreement.hpp"
 
 #include "core/support/hash.hpp"
 

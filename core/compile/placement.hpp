@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/compile/emitter.hpp"
-#include "core/device/device.hpp"
+#include "core/tensor/device.hpp"
 
 namespace tenon {
 

@@ -1,4 +1,4 @@
-#include "core/packs/op.hpp"
+#include "core/graph/op.hpp"
 
 namespace tenon {
 

@@ -1,4 +1,4 @@
-#include "core/session/yaml.hpp"
+#include "frontend/settings/yaml.hpp"
 
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/exceptions.h>

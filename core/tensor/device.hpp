@@ -6,20 +6,19 @@
 #include <mutex>
 #include <string>
 
-#include "core/packs/registry.hpp"
+#include "tenon/abi.h"
 
 namespace tenon {
 
 class Device : public std::enable_shared_from_this<Device> {
  public:
-  /// `spelling` is a name, or a name and an index as in "cuda:1".
-  Device(const Registry& registry, const std::string& spelling);
+  /// `index` is the 1 of "cuda:1".
+  Device(std::string name, const TenonDevice& functions, int index);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
   ~Device();
 
-  const std::string& name() const { return entry_->name; }
-  const LoadedPack* pack() const { return entry_->pack; }
+  const std::string& name() const { return name_; }
   void* stream() const { return stream_; }
   /// A stream serves one thread at a time.
   std::unique_lock<std::recursive_mutex> take_turn() { return std::unique_lock(mutex_); }
@@ -30,12 +29,13 @@ class Device : public std::enable_shared_from_this<Device> {
   void copy(const TenonTensor& from, const TenonTensor& to, size_t bytes);
   void synchronize();
 
-  bool can_record() const { return entry_->functions.record != nullptr; }
+  bool can_record() const { return functions_.record != nullptr; }
   std::shared_ptr<void> record(const std::function<void()>& work);
   void replay(void* recording);
 
  private:
-  const DeviceEntry* entry_;
+  std::string name_;
+  TenonDevice functions_;
   void* stream_ = nullptr;
   std::recursive_mutex mutex_;
 };

@@ -1,4 +1,4 @@
-#include "core/distributed/layout.hpp"
+#include "core/replicas/layout.hpp"
 
 namespace tenon {
 namespace {

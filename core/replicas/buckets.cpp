@@ -1,4 +1,4 @@
-#include "core/distributed/buckets.hpp"
+#include "core/replicas/buckets.hpp"
 
 #include <utility>
 

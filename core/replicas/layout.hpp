@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "core/distributed/groups.hpp"
+#include "core/replicas/groups.hpp"
 
 namespace tenon {
 

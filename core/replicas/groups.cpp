@@ -1,6 +1,6 @@
-#include "core/distributed/groups.hpp"
+#include "core/replicas/groups.hpp"
 
-#include "core/support/text.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

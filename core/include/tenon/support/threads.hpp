@@ -10,6 +10,8 @@ inline constexpr int max_threads = 1024;
 
 /// The cores that this process may use.
 int available_threads();
+/// The threads that a setting stands for: itself, or for 0 those that are available.
+int threads_for(int setting);
 
 /// While it lives, kernels that this thread calls get `threads` threads, and flush denormal results to zero.
 class ThreadScope {

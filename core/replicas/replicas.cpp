@@ -1,6 +1,7 @@
 #include "tenon/replicas.hpp"
 
-#include "core/session/compilation.hpp"
+#include "core/packs/registry.hpp"
+#include "tenon/support/threads.hpp"
 
 namespace tenon {
 namespace {
@@ -68,7 +69,7 @@ int Replicas::launch(const SessionOptions& options, int count, const std::vector
 }
 
 int Replicas::threads(const SessionOptions& options) const {
-  return std::max(1, thread_count(options) / (options.threads == 0 ? neighbours_ : 1));
+  return std::max(1, threads_for(options.threads) / (options.threads == 0 ? neighbours_ : 1));
 }
 
 std::vector<double> Replicas::sum(const char* purpose, std::vector<double> numbers) const {

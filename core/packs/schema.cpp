@@ -1,8 +1,8 @@
-#include "core/compile/schema.hpp"
+#include "core/packs/schema.hpp"
 
 #include <bit>
 
-#include "core/support/text.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/compile/emitter.hpp"
-#include "core/distributed/layout.hpp"
+#include "core/replicas/layout.hpp"
 
 namespace tenon {
 

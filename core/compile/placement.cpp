@@ -1,13 +1,13 @@
-#include "core/device/placement.hpp"
+#include "core/compile/placement.hpp"
 
 #include <unordered_set>
 #include <utility>
 
-#include "core/compile/schema.hpp"
 #include "core/packs/host.hpp"
+#include "core/packs/schema.hpp"
 #include "core/run/call.hpp"
-#include "core/support/log.hpp"
-#include "core/support/text.hpp"
+#include "tenon/support/log.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {
@@ -21,7 +21,7 @@ constexpr int max_expansion_rounds = 32;
 const OpEntry& transfer_step() {
   static const LoadedPack core{{}, {}, "core"};
   static const OpEntry entry = [] {
-    OpEntry made{{}, "", "Transfer", 1, &core};
+    OpEntry made{{}, "", "Transfer", 1, &core, true, core.name};
     made.inputs = made.outputs = {{"value", "", any_type}};
     made.shape_rule.function = [](void*, TenonCall* call) {
       const Tensor type = Tensor::of_type(*call->inputs[0]);

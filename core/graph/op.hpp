@@ -1,10 +1,7 @@
-// What packs register.
+// An op, as packs describe it and lowered nodes refer to it.
 #pragma once
 
 #include <array>
-#include <deque>
-#include <filesystem>
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,7 +9,6 @@
 #include "core/graph/attribute.hpp"
 
 struct TenonOp {};
-struct TenonPack {};
 
 namespace tenon {
 
@@ -75,6 +71,7 @@ struct OpEntry : TenonOp {
   int since = 0;
   const LoadedPack* pack = nullptr;  ///< that defines it
   bool defined = false;              ///< false while it only extends another pack's schema
+  std::string pack_name;
   std::string doc;
   std::vector<std::string> examples;
   uint32_t traits = 0;
@@ -92,40 +89,5 @@ struct OpEntry : TenonOp {
 
 /// "domain.type", or the type alone in ONNX's own domain.
 std::string qualified(std::string_view domain, std::string_view op_type);
-
-struct RewriteEntry {
-  std::string name;
-  std::string op;  ///< qualified, or empty for every node
-  int stage = 0;
-  Callback<TenonRule> rule;
-};
-
-struct DeviceEntry {
-  std::string name;
-  TenonDevice functions;
-  const LoadedPack* pack;
-};
-
-/// One library, loaded or refused.
-struct LoadedPack : TenonPack {
-  /// Whether such a value exists in the version of the interface that the pack states.
-  bool knows(const Tensor& type) const {
-    constexpr TypeSet since_1_1 = DType::string | DType::float6e2m3 | DType::float6e3m2;
-    return needed_minor >= 1 || !(since_1_1.contains(type.dtype()) || type.is_maps());
-  }
-
-  std::filesystem::path file;
-  std::string name;
-  std::string version;
-  std::string refusal;        ///< empty if it loaded
-  uint32_t needed_minor = 0;  ///< version of the interface
-
-  std::map<std::string, int> opsets;
-  std::deque<OpEntry> ops;
-  std::vector<RewriteEntry> rewrites;
-  std::vector<AttributeSchema> options;
-  std::vector<DeviceEntry> devices;
-  std::map<std::string, const void*> services;
-};
 
 }  // namespace tenon

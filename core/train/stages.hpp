@@ -4,7 +4,7 @@
 #include <set>
 
 #include "core/compile/emitter.hpp"
-#include "core/distributed/layout.hpp"
+#include "core/replicas/layout.hpp"
 
 namespace tenon {
 

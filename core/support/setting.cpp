@@ -4,7 +4,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "core/support/text.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {
