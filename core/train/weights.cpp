@@ -56,7 +56,7 @@ bool exported_as_no_parameter(const Graph& source, const std::string& name) {
   return !metadata_of(source, name, folded_key).empty() && std::none_of(parts.begin(), parts.end(), is_parameter);
 }
 
-/// How values reach the loss through floats.
+/// How values reach the loss through floats, and through what quantizers make of them.
 struct Reach {
   /// Walks back from `roots`, and into bodies.
   void walk(const Graph& graph, const Registry& registry, const std::vector<const Value*>& roots) {
@@ -65,7 +65,8 @@ struct Reach {
       const OpEntry& op = *registry.find((*node)->domain, (*node)->op_type, (*node)->opset);
       bool reaches = false;
       for (size_t i = 0; i < (*node)->outputs.size() && !op.outputs.empty(); ++i) {
-        reaches = reaches || (any((*node)->outputs[i]) && (op.output(i).types.mask & floats.mask) != 0);
+        const bool has_gradient = (op.output(i).types.mask & floats.mask) != 0 || op.has(TENON_OP_SURROGATE_GRADIENT);
+        reaches = reaches || (any((*node)->outputs[i]) && has_gradient);
       }
       if (reaches) pass_through(**node, op, registry);
     }

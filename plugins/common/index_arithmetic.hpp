@@ -36,6 +36,11 @@ inline Value gather_grad(Value updates, Value indices, Value like, int64_t axis 
   return emit("ai.tenon.GatherGrad", {updates, indices, like}, {{"axis", axis}});
 }
 
+/// Gives quantized numbers that passed through a float type their own again, and keeps their gradient.
+inline Value cast_codes(Value x, DType dtype) {
+  return x.dtype() == dtype ? x : emit("ai.tenon.CastCodes", {x}, {{"to", dtype}});
+}
+
 /// The gradient of any op that only copies elements of x. `move` applies the op to the positions of those elements.
 template <class F>
 Value gradient_by_positions(Value x, Value y_gradient, F move) {

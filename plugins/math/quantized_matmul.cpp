@@ -1,4 +1,5 @@
 // Products of 8-bit integers.
+#include "plugins/common/derivatives.hpp"
 #include "plugins/math/batched_product.hpp"
 #include "plugins/math/byte_product.hpp"
 #include "plugins/math/rules.hpp"
@@ -24,16 +25,33 @@ void expect_one_or(TypeView x, const char* name, Dim count) {
 /// Makes a vector of the left side's parameters, one for each row, broadcast against it.
 Value per_row(Value x) { return x.has_rank() && x.rank() == 1 && x.dim(0) != 1 ? unsqueeze(x, {1}) : x; }
 
+/// The two sides of a MatMulInteger less their zero points.
+std::pair<Value, Value> centred_operands(const Node& node, DType dtype) {
+  Value a = cast(node.input(0), dtype);
+  Value b = cast(node.input(1), dtype);
+  if (node.input(2)) a = a - cast(per_row(node.input(2)), dtype);
+  if (node.input(3)) b = b - cast(node.input(3), dtype);
+  return {a, b};
+}
+
 /// The kernel takes one zero point for A, and for B up to one for each column. Others go through a wider product.
 Values widen_for_zero_points(Rule& r) {
   const auto is_single = [](Value x) { return !x || (x.has_rank() && x.rank() <= 1 && x.dims().product() == 1); };
   const auto is_flat = [](Value x) { return !x || (x.has_rank() && x.rank() <= 1); };
   if (is_single(r.input(2)) && is_flat(r.input(3))) return {};
-  const auto centred = [](Value x, Value zero_point) {
-    return zero_point ? cast(x, DType::int64) - cast(zero_point, DType::int64) : cast(x, DType::int64);
-  };
-  const Value a = centred(r.input(0), r.input(2) ? per_row(r.input(2)) : Value());
-  return cast(emit("MatMul", {a, centred(r.input(1), r.input(3))}), DType::int32);
+  const auto [a, b] = centred_operands(r, DType::int64);
+  return cast(emit("MatMul", {a, b}), DType::int32);
+}
+
+// That of the same product in floats. The zero points count as fixed.
+void integer_gradient(Gradient& g) {
+  const auto [a, b] = centred_operands(g, DType::float32);
+  const Values found =
+      gradients_of([](const Values& sides) { return emit("MatMul", sides); }, {a, b}, g.output_grad(0));
+  g.set(0, found[0]);
+  g.set(1, found[1]);
+  g.zero(2);
+  g.zero(3);
 }
 
 void integer_shape(Infer& c) {
@@ -128,12 +146,16 @@ Values expand_linear(Rule& r) {
                          ? emit("MatMulInteger", {r.input(0), r.input(3), r.input(2), r.input(5)})
                          : emit("MatMul", {as_float(0) - per_row(as_float(2)), as_float(3) - as_float(5)});
   const Value scaled = cast(sums, DType::float32) * (per_row(as_float(1)) * as_float(4) / per_row(as_float(6)));
-  const Value zero_point = per_row(as_float(7));
   const DType dtype = r.input(7).dtype();
-  if (!byte_types.contains(dtype)) return cast(scaled + zero_point, dtype);
-  const double lowest = dtype == DType::int8 ? -128 : 0;
-  const Value rounded = emit("Round", {scaled}) + zero_point;
-  return cast(emit("Clip", {rounded, scalar(DType::float32, lowest), scalar(DType::float32, lowest + 255)}), dtype);
+  const auto quantize = [](Value x, DType to) {
+    return emit("QuantizeLinear", {x, scalar(DType::float32, 1)}, {{"output_dtype", to}});
+  };
+  if (r.input(7).has_shape() && r.input(7).count() == 1) {
+    return emit("QuantizeLinear", {scaled, scalar(DType::float32, 1), reshape(r.input(7), ints({}))});
+  }
+  // Rounding comes first, since a tie would go the other way after an odd zero point.
+  const Value rounded = byte_types.contains(dtype) ? cast(quantize(scaled, DType::int16), DType::float32) : scaled;
+  return quantize(rounded + per_row(as_float(7)), dtype);
 }
 
 }  // namespace
@@ -149,7 +171,9 @@ TENON_OPS(pack) {
       .input("b_zero_point", "T2", param::optional)
       .output("Y", DType::int32)
       .simplify(widen_for_zero_points)
+      .traits(trait::surrogate_gradient)
       .shape(integer_shape)
+      .gradient(integer_gradient)
       .kernel(byte_types, prepare_integer)
       .example("[5, 37] in 0..99, int8[37, 19] in -99..99, [] in 0..9");
 
@@ -157,6 +181,7 @@ TENON_OPS(pack) {
       byte_types | DType::float8e4m3fn | DType::float8e4m3fnuz | DType::float8e5m2 | DType::float8e5m2fnuz;
   pack.op("QLinearMatMul", 10)
       .doc("The quantized matrix product of quantized matrices.")
+      .traits(trait::surrogate_gradient)
       .type("T1", quantized)
       .type("T2", quantized)
       .type("T3", quantized)

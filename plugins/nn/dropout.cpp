@@ -53,9 +53,9 @@ void dropout_gradient(Gradient& g) {
   g.zero(1);
 }
 
-/// Only opset 6 could ask for training, which then applies to training steps alone.
+/// Before opset 12 no input tells the mode, so it drops in training steps, unless opset 6 says `is_test`.
 Values legacy_dropout(Rule& r) {
-  if (r.attribute_or("is_test", true) || !r.training()) return keep_all(r.input(0));
+  if (r.attribute_or("is_test", false) || !r.training()) return keep_all(r.input(0));
   const Value ratio = scalar(DType::float32, r.attribute<double>("ratio"));
   return emit(2, "Dropout", {r.input(0), ratio, scalar(DType::boolean, 1)});
 }

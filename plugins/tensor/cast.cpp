@@ -12,7 +12,8 @@ void infer_cast(Infer& c) {
   like_input(c);
 }
 
-void cast_gradient(Gradient& g) { g.set(0, cast(g.output_grad(0), g.input(0).dtype())); }
+// The host gives a gradient its input's type.
+void cast_gradient(Gradient& g) { g.set(0, g.output_grad(0)); }
 
 Run prepare_cast(Prepare& p) {
   using Exponent = Narrowing::Exponent;
@@ -63,6 +64,19 @@ TENON_OPS(pack) {
       .example("[2, 19] <to = 11>")
       .example("[2, 19] in 0..9 <to = 6>")
       .example("(float[3] x) => (float[3] y) { wide = Cast <to = 11> (x)  y = Cast <to = 1> (wide) }");
+
+  with_rounding(pack.op("ai.tenon", "CastCodes", 1))
+      .doc("Cast of quantized numbers that passed through a float type. Unlike Cast, it hands their gradient on.")
+      .input("input", "T1")
+      .output("output", any_type)
+      .type("T1", floats)
+      .required<DType>("to")
+      .traits(trait::surrogate_gradient)
+      .shape(infer_cast)
+      .gradient(cast_gradient)
+      .expansion([](Rule& r) { return emit("Cast", r.inputs(), r.attributes()); })
+      .kernel(floats, prepare_cast)
+      .example("[2, 19] in 0..9 <to = 6>");
 
   with_rounding(pack.op("CastLike", 15))
       .doc("Converts to the element type of another tensor.")

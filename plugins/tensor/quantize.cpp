@@ -1,5 +1,6 @@
 // Linear quantization: q = saturate(round(x / scale) + zero_point), and x = (q - zero_point) * scale.
 #include <cmath>
+#include <limits>
 
 #include "plugins/common/index_arithmetic.hpp"
 #include "plugins/tensor/convert.hpp"
@@ -206,21 +207,74 @@ void infer_dequantize(Infer& c) {
   infer_pieces(c);
 }
 
-// Only the scale is a real number: its gradient is the sum of dy * (x - zero_point) over the elements that share it.
-void dequantize_gradient(Gradient& g) {
-  const Value x = g.input(0);
-  const Value scale = g.input(1);
-  g.zero(0);
-  g.zero(2);
-  if (!g.needs(1)) return;
-  const Value centred = emit("DequantizeLinear", {x, full_like(scale, 1), g.input(2)}, g.attributes());
-  const Value products = cast(g.output_grad(0) * centred, scale.dtype());
-  if (scale.has_shape() && scale.count() == 1) return g.set(1, expand(reduce("ReduceSum", products), shape_of(scale)));
-  const int axis = normalize_axis(g.attribute<int64_t>("axis"), x.rank());
-  if (const auto block = g.attribute<int64_t>("block_size"); block > 0) {
-    return g.set(1, gather_grad(products, iota(axis_size(x, axis)) / ints({block}), scale, axis));
+// The gradients follow the straight-through rule: rounding counts as the identity, and saturation as a Clip.
+
+/// Whether a scale or a zero point serves the whole tensor.
+bool is_single(Value parameter) { return parameter.has_rank() && parameter.dims().product() == 1; }
+
+/// Which parameter each position along the node's axis has, where there is one for each block.
+Value block_numbers(const Node& node, int axis) {
+  return iota(axis_size(node.input(0), axis)) / ints({node.attribute<int64_t>("block_size")});
+}
+
+/// A scale or a zero point as float32, in a shape that broadcasts against the node's x.
+Value spread(const Node& node, Value parameter) {
+  parameter = cast(parameter, DType::float32);
+  if (is_single(parameter)) return as_scalar(parameter);
+  const int rank = node.input(0).rank();
+  const int axis = normalize_axis(node.attribute<int64_t>("axis"), rank);
+  if (node.attribute<int64_t>("block_size") > 0) return gather(parameter, block_numbers(node, axis), axis);
+  return along_axis(parameter, rank - 1 - axis);
+}
+
+/// Sums terms in the shape of x into the shape of the scale.
+Value collect(const Node& node, Value terms) {
+  const Value scale = node.input(1);
+  if (is_single(scale) || node.attribute<int64_t>("block_size") == 0) {
+    return reshape(sum_like(terms, spread(node, scale)), shape_of(scale));
   }
-  g.set(1, as_vector(sum_like(products, along_axis(scale, x.rank() - 1 - axis))));
+  const int axis = normalize_axis(node.attribute<int64_t>("axis"), node.input(0).rank());
+  return gather_grad(terms, block_numbers(node, axis), scale, axis);
+}
+
+/// The least and the greatest value of a quantized type.
+std::pair<float, float> quantized_range(DType dtype) {
+  if (quantized_ints.contains(dtype)) return integer_range(dtype);
+  float top = std::numeric_limits<float>::max();
+  std::byte saturated{};
+  Converter(DType::float32, dtype, {.saturate = true})(&top, 1, &saturated);
+  Converter(dtype, DType::float32)(&saturated, 1, &top);
+  return {-top, top};
+}
+
+void quantize_gradient(Gradient& g) {
+  const DType dtype = g.output(0).dtype();
+  const Value scale = spread(g, g.input(1));
+  const Value steps = cast(g.input(0), DType::float32) / scale;
+  Value unsaturated = quantized_ints.contains(dtype) ? emit("Round", {steps}) : steps;
+  if (g.input(2)) unsaturated = unsaturated + spread(g, g.input(2));
+  const auto [low, high] = quantized_range(dtype);
+  const Value inside = emit("And", {unsaturated >= low, unsaturated <= high});
+  const Value dx = where(inside, g.output_grad(0) / scale, 0);
+  g.set(0, dx);
+  if (g.needs(1)) g.set(1, collect(g, where(inside, -dx * steps, 0)));
+  g.zero(2);
+}
+
+void dequantize_gradient(Gradient& g) {
+  const Value dy = cast(g.output_grad(0), DType::float32);
+  if (g.needs(0)) g.set(0, dy * spread(g, g.input(1)));
+  if (g.needs(1)) {
+    const Value x = cast(g.input(0), DType::float32);
+    g.set(1, collect(g, dy * (g.input(2) ? x - spread(g, g.input(2)) : x)));
+  }
+  g.zero(2);
+}
+
+// The scale and the zero point count as fixed, so that dequantizing gives x its gradient whole.
+void dynamic_quantize_gradient(Gradient& g) {
+  if (!g.output_grad(0)) return g.zero(0);
+  g.set(0, g.output_grad(0) / g.output(1));
 }
 
 Run prepare_dequantize(Prepare& p) {
@@ -283,18 +337,20 @@ TENON_OPS(pack) {
       .type("T1", real_types | DType::int32)
       .attribute("saturate", 1)
       .attribute("precision", 0)
+      .traits(trait::surrogate_gradient)
       .shape(infer_quantize)
-      .gradient(zero_gradient)
+      .gradient(quantize_gradient)
       .kernel(real_types | DType::int32, prepare_quantize)
       .example("[2, 19], float32[]{0.01}");
 
   with_granularity(pack.op("DequantizeLinear", 10))
       .doc("y = (x - x_zero_point) * x_scale, with parameters per tensor, axis or block.")
-      .input("x", "T1", param::setting)
+      .input("x", "T1")
       .input("x_scale", real_types | DType::float8e8m0, param::setting)
       .input("x_zero_point", "T1", param::optional | param::setting)
       .output("y", real_types)
       .type("T1", quantized_types | DType::int32)
+      .traits(trait::surrogate_gradient)
       .shape(infer_dequantize)
       .gradient(dequantize_gradient)
       .kernel(quantized_types | DType::int32, prepare_dequantize)
@@ -311,6 +367,8 @@ TENON_OPS(pack) {
         c.set(2, {});
         like_input(c);
       })
+      .traits(trait::surrogate_gradient)
+      .gradient(dynamic_quantize_gradient)
       .expansion(expand_dynamic_quantize)
       .kernel(DType::float32, prepare_dynamic_quantize);
 }

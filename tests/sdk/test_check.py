@@ -42,7 +42,7 @@ FAULTS = {
 }
 
 # The float inputs of these are settings or give only a shape, or the output is no float.
-NO_SLOPES = "Bernoulli DequantizeLinear MelWeightMatrix QuantizeLinear RandomNormalLike RandomUniformLike Range".split()
+NO_SLOPES = "Bernoulli MelWeightMatrix RandomNormalLike RandomUniformLike Range".split()
 
 
 def check_faulty(fault, *arguments, **options):

@@ -1,5 +1,6 @@
 // ONNX's convolutions. Each moves its channels last and hands over to the ops of channels_last.cpp and fold.cpp;
 // between layers, the transposes cancel.
+#include "plugins/common/index_arithmetic.hpp"
 #include "plugins/nn/convolution/channels_last.hpp"
 
 namespace tenon {
@@ -96,7 +97,7 @@ Value conv_integer(const Rule& r, Value x, Value filter, Value x_zero, Value fil
   const DType dtype = is_short ? DType::float32 : DType::float64;
   const Value image = less_zero_point(x, x_zero ? reshape(x_zero, ints({})) : x_zero, 1);
   const Value weights = less_zero_point(filter, filter_zero, rank_of(r, filter));
-  return cast(convolve(r, cast(image, dtype), cast(weights, dtype), Value()), DType::int32);
+  return cast_codes(convolve(r, cast(image, dtype), cast(weights, dtype), Value()), DType::int32);
 }
 
 Values qlinear_conv(Rule& r) {
@@ -188,6 +189,7 @@ TENON_OPS(pack) {
 
   conv_schema(pack, "ConvInteger", 10)
       .doc("Conv of 8-bit integers less their zero points, summed in 32 bits.")
+      .traits(trait::surrogate_gradient)
       .input("x", "T1")
       .input("w", "T2")
       .input("x_zero_point", "T1", param::optional)
@@ -199,6 +201,7 @@ TENON_OPS(pack) {
 
   conv_schema(pack, "QLinearConv", 10)
       .doc("Conv of quantized tensors, quantized again.")
+      .traits(trait::surrogate_gradient)
       .input("x", "T1")
       .input("x_scale", DType::float32, param::setting)
       .input("x_zero_point", "T1")

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import tenon
-from support import Const, Op, assert_close, random
+from support import Const, Op, assert_close, parse, random
 
 
 @pytest.mark.parametrize("flag", [None, False, Const(False)])
@@ -16,6 +17,20 @@ def test_old_opsets():
     Op("Dropout", x, opset=6, is_test=1).check(x)
     Op("Dropout", x, opset=7).check_values(x, np.ones_like(x))
     Op("Dropout", x, opset=10).check(x, np.ones((3, 4), bool))
+
+
+@pytest.mark.parametrize(
+    ("opset", "attributes", "share"), [(6, "is_test = 1,", 0), (6, "", 0.25), (7, "", 0.25), (11, "", 0.25)]
+)
+def test_old_opsets_drop_in_training_steps_only(opset, attributes, share):
+    ones = np.ones(4000, np.float32)
+    model = parse(
+        f"g (float[4000] x) => (float[4000] y) {{ h = Mul(x, w)  y = Dropout <{attributes} ratio = 0.25> (h) }}", opset
+    )
+    model.graph.initializer.append(numpy_helper.from_array(ones, "w"))
+    trainer = tenon.TrainingSession(model, loss={"type": "mse", "output": "y", "target": "t"}, optimizer="sgd")
+    assert (trainer.gradients({"x": ones, "t": 0 * ones})["w"] == 0).mean() == pytest.approx(share, abs=0.03)
+    assert_close(trainer.run(None, {"x": ones}), [ones])
 
 
 def test_training_drops_the_ratio_whatever_the_threads():
