@@ -158,7 +158,8 @@ Values Emitter::settle(Node& node) {
     const bool is_typed = node.outputs[i] == nullptr || node.outputs[i]->type.dtype() != DType::undefined;
     require(is_typed, "the type of its output ", op.output(i).name, " cannot be inferred");
   }
-  if (fold(node, context_.optimize && context_.goal == Context::Goal::run)) {
+  const bool makes_tape = context_.stream && op.has_opaque_output();
+  if (!makes_tape && fold(node, context_.optimize && context_.goal == Context::Goal::run)) {
     Values constants;
     for (Value* output : node.outputs) {
       constants.push_back(output != nullptr ? constant(std::exchange(output->type, {})) : nullptr);

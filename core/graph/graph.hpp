@@ -41,6 +41,7 @@ struct Value : TenonValue {
   Value* replacement = nullptr;
   bool is_result = false;    ///< an output of the graph, or an update
   bool is_variable = false;  ///< an input whose tensor lasts between runs
+  bool is_donated = false;   ///< an input whose memory the run may overwrite, and give back as an output
 };
 
 /// Follows replacements. Null stays null.

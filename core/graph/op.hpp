@@ -65,6 +65,8 @@ struct OpEntry : TenonOp {
   const Parameter& output(size_t i) const { return outputs[std::min(i, outputs.size() - 1)]; }
   const AttributeSchema* attribute(std::string_view name) const;
   bool has_kernel(std::string_view device, DType dtype) const;
+  /// Such as a tape, whose layout is that of the device that made it.
+  bool has_opaque_output() const;
 
   std::string domain;
   std::string op_type;

@@ -1,6 +1,4 @@
 // From an ONNX file to a source graph: names become values, captures become explicit, and functions are inlined.
-#include <google/protobuf/io/tokenizer.h>
-#include <google/protobuf/text_format.h>
 #include <onnx/defs/parser.h>
 
 #include <fstream>
@@ -9,6 +7,7 @@
 #include "core/graph/op.hpp"
 #include "core/onnx/fields.hpp"
 #include "core/onnx/functions.hpp"
+#include "core/onnx/protobuf_text.hpp"
 #include "core/onnx/tensor_proto.hpp"
 #include "tenon/model.hpp"
 #include "tenon/support/files.hpp"
@@ -342,22 +341,6 @@ onnx::ModelProto parse_onnx_text(std::string_view chars) {
   return proto;
 }
 
-onnx::ModelProto parse_protobuf_text(std::string_view chars) {
-  struct FirstError : google::protobuf::io::ErrorCollector {
-    void AddError(int line, int /*column*/, const std::string& problem) override {
-      if (message.empty()) message = text("line ", line + 1, ": ", problem);
-    }
-    std::string message;
-  } error;
-  google::protobuf::TextFormat::Parser parser;
-  parser.RecordErrorsTo(&error);
-  parser.SetRecursionLimit(4 * max_nesting);
-  onnx::ModelProto proto;
-  const bool parsed = parser.ParseFromString(without_bom(chars), &proto);
-  require(parsed, "it is not valid protobuf text: ", error.message);
-  return proto;
-}
-
 /// `parse` gives the message, and `file` is where it came from.
 template <class Parse>
 Model read_model(const std::optional<std::filesystem::path>& file, Parse parse) {
@@ -374,7 +357,8 @@ Model Model::load(const std::filesystem::path& file) {
   const MappedFile mapped(file);
   const std::string extension = lowercase(file.extension().string());
   if (extension == ".onnxtxt") return read_model(file, [&] { return parse_onnx_text(mapped.bytes); });
-  if (extension == ".textproto") return read_model(file, [&] { return parse_protobuf_text(mapped.bytes); });
+  if (extension == ".textproto")
+    return read_model(file, [&] { return parse_protobuf_text(without_bom(mapped.bytes)); });
   // Parsing the mapping would hold the file's pages beside the message.
   std::ifstream stream(file, std::ios::binary);
   return read_model(file, [&] { return parse_binary(mapped.bytes, &stream); });

@@ -1,11 +1,10 @@
 // From a graph, source or lowered, to an ONNX file.
 #include "core/onnx/write.hpp"
 
-#include <google/protobuf/text_format.h>
-
 #include <deque>
 #include <unordered_set>
 
+#include "core/onnx/protobuf_text.hpp"
 #include "core/onnx/tensor_proto.hpp"
 #include "tenon/model.hpp"
 #include "tenon/support/files.hpp"
@@ -220,27 +219,24 @@ size_t constant_bytes(const Graph& graph) {
   return bytes;
 }
 
-std::string as_text(const onnx::ModelProto& proto) {
-  std::string chars;
-  google::protobuf::TextFormat::PrintToString(proto, &chars);
-  return chars;
-}
-
 }  // namespace
 
 void save_model(const ir::Model& model, const std::filesystem::path& file,
                 const std::map<std::string, std::string>& external) {
+  const std::string extension = lowercase(file.extension().string());
+  require(extension != ".onnxtxt", "cannot write '", file.string(),
+          "': Tenon only reads ONNX's text syntax; use .onnx or .textproto");
   const bool needs_data_file = model.has_external_data || constant_bytes(*model.graph) > most_inline_bytes;
   Writer writer(needs_data_file ? file.filename().string() + ".data" : "", external);
   const onnx::ModelProto proto = writer.write(model);
   require(!writer.data_files().contains(file.filename().string()), "'", file.string(),
           "' cannot hold both the model and its external weights");
+  const std::string bytes = extension == ".textproto" ? print_protobuf_text(proto) : proto.SerializeAsString();
   for (const auto& [location, data] : writer.data_files()) write_atomically(file.parent_path() / location, data.parts);
-  const bool is_text = lowercase(file.extension().string()) == ".textproto";
-  write_atomically(file, is_text ? as_text(proto) : proto.SerializeAsString());
+  write_atomically(file, bytes);
 }
 
-std::string to_protobuf_text(const ir::Model& model) { return as_text(Writer().write(model)); }
+std::string to_protobuf_text(const ir::Model& model) { return print_protobuf_text(Writer().write(model)); }
 
 std::map<std::string, std::string> read_metadata(const ir::Model& model) {
   onnx::ModelProto proto;

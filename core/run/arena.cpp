@@ -66,10 +66,10 @@ class FreeList {
 /// Up to a line more than is asked for, so that buffers whose size is a power of two do not share cache sets.
 size_t padded(const Reservation& reservation) { return (reservation.bytes / memory_alignment + 1) * memory_alignment; }
 
-}  // namespace
-
-size_t place_in_arena(std::span<Reservation* const> reservations) {
-  std::vector<Reservation*> starting(reservations.begin(), reservations.end());
+/// Returns the bytes needed in all.
+size_t place_in_arena(std::vector<Reservation>& reservations) {
+  std::vector<Reservation*> starting;
+  for (Reservation& reservation : reservations) starting.push_back(&reservation);
   std::vector<Reservation*> ending = starting;
   std::stable_sort(starting.begin(), starting.end(), [](auto* a, auto* b) { return a->first_step < b->first_step; });
   std::stable_sort(ending.begin(), ending.end(), [](auto* a, auto* b) { return a->last_step < b->last_step; });
@@ -80,6 +80,39 @@ size_t place_in_arena(std::span<Reservation* const> reservations) {
     reservation->offset = memory.take(padded(*reservation));
   }
   return memory.end();
+}
+
+/// A buffer that grew by a token's worth will do so again. A larger step, as to a longer batch, says nothing.
+size_t room_for(size_t bytes, size_t earlier) {
+  constexpr size_t small_growth = 4096;
+  const bool creeps = earlier < bytes && bytes - earlier <= std::max(bytes / 16, small_growth);
+  return creeps ? bytes + std::max(bytes / 4, 4 * small_growth) : bytes;
+}
+
+}  // namespace
+
+void ArenaLayout::place(std::span<Reservation* const> reservations) {
+  const auto lives_alike = [](const Reservation* now, const Reservation& room) {
+    return now->first_step == room.first_step && now->last_step == room.last_step;
+  };
+  const auto serves = [](const Reservation* now, const Reservation& room) {
+    constexpr size_t harmless_waste = size_t{64} << 10;
+    return now->bytes <= room.bytes && room.bytes <= 2 * now->bytes + harmless_waste;
+  };
+  const bool is_alike = std::ranges::equal(reservations, rooms_, lives_alike);
+  if (!is_alike || !std::ranges::equal(reservations, rooms_, serves)) {
+    rooms_.resize(reservations.size());
+    for (size_t i = 0; i < rooms_.size(); ++i) {
+      rooms_[i] = *reservations[i];
+      if (is_alike) rooms_[i].bytes = room_for(rooms_[i].bytes, asked_[i]);
+    }
+    bytes_ = place_in_arena(rooms_);
+  }
+  asked_.resize(rooms_.size());
+  for (size_t i = 0; i < rooms_.size(); ++i) {
+    reservations[i]->offset = rooms_[i].offset;
+    asked_[i] = reservations[i]->bytes;
+  }
 }
 
 }  // namespace tenon

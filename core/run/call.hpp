@@ -46,7 +46,7 @@ class Call : public TenonCall {
   const ir::Node& graph_node() const { return *static_cast<const ir::Node*>(node); }
   /// Null if absent.
   Tensor* output(int i) const;
-  void drop_output(int i) { output_list_[i] = nullptr; }
+  void set_output(int i, Tensor* tensor) { output_list_[i] = tensor != nullptr ? tensor->abi() : nullptr; }
   bool outputs_are_empty() const;
 
   /// Runs the shape rule. False if it needed a size or a value that is not known yet.

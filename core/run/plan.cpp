@@ -3,10 +3,12 @@
 #include <cstring>
 #include <utility>
 
+#include <cstdlib>
 #include "core/packs/host.hpp"
 #include "core/run/profile.hpp"
 #include "core/support/sanitizer.hpp"
 #include "core/tensor/device.hpp"
+#include "tenon/support/interruption.hpp"
 #include "tenon/support/text.hpp"
 
 namespace tenon {
@@ -36,48 +38,72 @@ void record(Profile& profile, const ir::Node& node, F run) {
 thread_local Profile* Profile::active = nullptr;
 
 bool Plan::fits(std::span<const Tensor* const> feeds) const {
-  for (size_t v = 0; v < feeds.size(); ++v) {
+  for (int v = 0; v < std::ssize(feeds); ++v) {
     const Tensor& feed = *feeds[v];
     const bool same =
-        dynamic_[v] ? is_compatible(feed, program_.values[v]->type)
-                    : feed.has_shape() && feed.dtype() == tensors_[v].dtype() && feed.shape() == tensors_[v].shape();
+        is_dynamic(v) ? is_compatible(feed, program_.values[v]->type)
+                      : feed.has_shape() && feed.dtype() == tensors_[v].dtype() && feed.shape() == tensors_[v].shape();
     if (!same) return false;
   }
   return true;
 }
 
-void Plan::bind(const Block& block, const Tensor& memory, size_t offset) {
-  for (const auto& [value, inner_offset] : block.values) {
-    Tensor& tensor = tensors_[value];
-    const TenonTensor before = *tensor.abi();
-    tensor.bind(memory, offset + inner_offset);
-    if (block.on_device && (before.data != tensor.raw() || before.offset != tensor.abi()->offset))
-      has_run_in_place_ = false;
+void Plan::fit(std::span<const Tensor* const> feeds) {
+  find_steps(feeds);
+  place_values();
+  find_segments();
+  arena_generation_ = 0;
+}
+
+void Plan::bind(const Binding& binding, const Tensor& memory, size_t offset) {
+  Tensor& tensor = tensors_[binding.value];
+  const TenonTensor before = *tensor.abi();
+  tensor.bind(memory, offset + binding.offset);
+  if (before.device != nullptr && (before.data != tensor.raw() || before.offset != tensor.abi()->offset)) {
+    has_run_in_place_ = false;
   }
+}
+
+void Plan::bind_arenas(const Arenas& arenas) {
+  const auto arena = [&](bool on_device) -> const Tensor& { return on_device ? arenas.device : arenas.host; };
+  for (const Binding& binding : arena_bindings_) {
+    const Block& block = blocks_[binding.block];
+    bind(binding, arena(block.on_device), block.space.offset);
+  }
+  for (Step* step : steps_) {
+    if (step->scratch.bytes == 0) continue;
+    step->call.set_scratch(arena(step->call.runtime->device != nullptr), step->scratch.offset);
+  }
+  has_run_in_place_ = false;
+}
+
+/// Returns the results, of which those that are computed in place have their memory.
+std::vector<Tensor> Plan::bind_call(std::span<const Tensor* const> feeds) {
+  std::vector<Tensor> results(program_.outputs.size());
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (result_blocks_[i] < 0) continue;
+    const Block& block = blocks_[result_blocks_[i]];
+    const Tensor& type = tensors_[program_.outputs[i]];
+    results[i] = block.home == Block::Home::feed ? feeds[block.index]->view(type.dtype(), type.shape())
+                                                 : Tensor(type.dtype(), type.shape());
+  }
+  for (const Binding& binding : call_bindings_) {
+    const Block& block = blocks_[binding.block];
+    bind(binding, block.home == Block::Home::result ? results[block.index] : *feeds[block.index]);
+  }
+  for (int v = 0; v < std::ssize(feeds); ++v) {
+    if (is_dynamic(v)) tensors_[v] = *feeds[v];
+  }
+  return results;
 }
 
 std::vector<Tensor> Plan::run(std::span<const Tensor* const> feeds, uint64_t key, const Arenas& arenas) {
   key_ = key;
-  if (std::exchange(arena_generation_, arenas.generation) != arenas.generation) {
-    const auto arena = [&](bool on_device) -> const Tensor& { return on_device ? arenas.device : arenas.host; };
-    for (const Block& block : arena_blocks_) bind(block, arena(block.on_device), block.space.offset);
-    for (Step* step : steps_) {
-      if (step->scratch.bytes > 0)
-        step->call.set_scratch(arena(step->call.runtime->device != nullptr), step->scratch.offset);
-    }
-    has_run_in_place_ = false;
-  }
-  std::vector<Tensor> results(program_.outputs.size());
-  for (const Block& block : call_blocks_) {
-    if (block.home == Block::Home::result) {
-      const Tensor& type = tensors_[program_.outputs[block.index]];
-      results[block.index] = Tensor(type.dtype(), type.shape());
-    }
-    bind(block, block.home == Block::Home::result ? results[block.index] : *feeds[block.index]);
-  }
-  for (size_t v = 0; v < feeds.size(); ++v) {
-    if (dynamic_[v]) tensors_[v] = *feeds[v];
-  }
+  const bool has_moved = std::exchange(arena_generation_, arenas.generation) != arenas.generation;
+  if (has_moved) bind_arenas(arenas);
+  std::vector<Tensor> results = bind_call(feeds);
+  static const bool checks_plans = std::getenv("TENON_CHECK_PLANS") != nullptr;
+  if (has_moved && checks_plans) check_aliasing();
 
   if (has_address_sanitizer && program_.device() == nullptr) fenced_ = {arenas.host.raw(), arenas.host.bytes()};
   set_reachable(fenced_.data(), fenced_.size(), false);
@@ -96,10 +122,10 @@ std::vector<Tensor> Plan::run(std::span<const Tensor* const> feeds, uint64_t key
   apply_updates(feeds);
   if (program_.device() != nullptr) program_.device()->synchronize();
   for (const int v : program_.outputs) {
-    if (dynamic_[v]) tensors_[v] = {};
+    if (is_dynamic(v)) tensors_[v] = {};
   }
-  for (size_t v = 0; v < feeds.size(); ++v) {
-    if (dynamic_[v]) tensors_[v] = {};
+  for (int v = 0; v < std::ssize(feeds); ++v) {
+    if (is_dynamic(v)) tensors_[v] = {};
   }
   return results;
 }
@@ -123,7 +149,10 @@ void Plan::run_segments() {
 
 void Plan::run_steps(size_t first, size_t last) {
   Profile* const profile = Profile::active;
+  Interruption* const interruption = Interruption::current();
+  if (interruption != nullptr) interruption->look();  // a loop's body may have no steps
   for (Step* step : std::span(steps_).subspan(first, last - first)) {
+    if (interruption != nullptr) interruption->look();
     const ir::Node& node = step->call.graph_node();
     const auto run_and_wait = [&] {
       run_fenced(*step);
@@ -138,8 +167,7 @@ void Plan::run_steps(size_t first, size_t last) {
 /// a wait after each, for the error to name its node. That stops at a step that must not be repeated.
 void Plan::blame_step(std::span<const Tensor* const> feeds) {
   guarded([&] { program_.device()->synchronize(); });  // the next run must not meet an error that is still pending
-  if (std::find(dynamic_.begin(), dynamic_.begin() + std::ssize(feeds), true) != dynamic_.begin() + std::ssize(feeds))
-    return;
+  if (std::count(storage_.begin(), storage_.begin() + std::ssize(feeds), Storage::dynamic) > 0) return;
   const auto is_variable = [&](const TenonTensor* made) {
     const auto is_made = [&](const Tensor* feed) { return feed->raw() == made->data; };
     return made != nullptr && made->data != nullptr && std::any_of(feeds.begin(), feeds.end(), is_made);

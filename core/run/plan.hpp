@@ -17,31 +17,52 @@ struct Arenas {
   int generation = 0;  ///< counts how often either has moved
 };
 
-/// One thread runs a plan at a time. plan_build.cpp makes it, and plan.cpp runs it.
+/// One thread uses a plan at a time. plan_steps.cpp finds its steps, plan_memory.cpp places its values, and plan.cpp
+/// runs it.
 class Plan {
  public:
-  Plan(const Program& program, std::span<const Tensor* const> feeds);
+  explicit Plan(const Program& program);
 
   bool fits(std::span<const Tensor* const> feeds) const;
-  size_t host_bytes() const { return host_bytes_; }
-  size_t device_bytes() const { return device_bytes_; }
+  /// Makes it a plan for the shapes of these feeds. Only what depends on a size that has changed is inferred and
+  /// prepared again. After a failure the plan is of no more use.
+  void fit(std::span<const Tensor* const> feeds);
+
+  size_t host_bytes() const { return host_layout_.bytes(); }
+  size_t device_bytes() const { return device_layout_.bytes(); }
   std::vector<Tensor> run(std::span<const Tensor* const> feeds, uint64_t key, const Arenas& arenas);
 
  private:
-  class Builder;
+  class StepFinder;
+  class Placer;
+
+  /// Where a value's elements are.
+  enum class Storage : uint8_t {
+    placed,   ///< in a block
+    known,    ///< in its tensor, since before the run
+    dynamic,  ///< in memory of its own, made in the run
+  };
 
   struct Step {
-    Step(const ir::Node& node, std::vector<const Tensor*> operands, const std::vector<Tensor*>& results)
-        : call(node, std::move(operands), results) {}
+    Step(const Program::Instruction& source, std::vector<const Tensor*> operands, const std::vector<Tensor*>& results)
+        : instruction(source), call(*source.node, std::move(operands), results) {}
 
-    Call call;
+    const Program::Instruction& instruction;
     /// Its shapes are known only in the run, which infers and prepares again whenever they differ from `seen`.
     bool deferred = false;
     bool plain = false;  ///< has its kernel prepared and all its memory in place
+    Reservation scratch = {};
+    Call call;
     std::vector<Tensor> seen;
     std::vector<Tensor> output_types;
-    std::vector<int> releases;  ///< values of data-dependent size that it is the last to read
-    Reservation scratch = {};
+    std::vector<int> releases;  ///< dynamic values that it is the last to read
+  };
+
+  /// What the last fit made of a step.
+  enum class Outcome : uint8_t {
+    open,  ///< nothing that the next one could keep
+    folded,
+    inferred,  ///< with all its outputs placed
   };
 
   /// Memory that one or more values share, as views or one after another.
@@ -52,9 +73,16 @@ class Plan {
     Home home = Home::arena;
     int index = -1;  ///< of the feed or the output
     bool on_device = false;
-    std::vector<std::pair<int, size_t>> values;  ///< with their offsets
     int outer = -1;  ///< the block of which it is a part, as a concatenation's input is of its output
     size_t outer_offset = 0;
+    int overwritten_at = -1;  ///< the latest step with an output that takes it over
+  };
+
+  /// A placed value, in an outermost block.
+  struct Binding {
+    int value;
+    int block;
+    size_t offset;
   };
 
   /// Steps [first, last) only launch work on the device, which can replay them.
@@ -64,7 +92,15 @@ class Plan {
     std::shared_ptr<void> recording;
   };
 
-  void bind(const Block& block, const Tensor& memory, size_t offset = 0);
+  bool is_dynamic(int value) const { return storage_[value] == Storage::dynamic; }
+  void find_steps(std::span<const Tensor* const> feeds);
+  void place_values();
+  void find_segments();
+  void check_aliasing() const;
+
+  void bind(const Binding& binding, const Tensor& memory, size_t offset = 0);
+  void bind_arenas(const Arenas& arenas);
+  std::vector<Tensor> bind_call(std::span<const Tensor* const> feeds);
   void run_steps(size_t first, size_t last);
   void run_segments();
   void blame_step(std::span<const Tensor* const> feeds);
@@ -74,19 +110,25 @@ class Plan {
   void apply_updates(std::span<const Tensor* const> feeds);
 
   const Program& program_;
-  std::vector<Tensor> tensors_;  ///< by value
-  std::vector<bool> dynamic_;    ///< by value: it has memory of its own, made in the run
-  std::deque<Step> all_steps_;
-  std::vector<Step*> steps_;  ///< those that run
-  std::vector<Block> arena_blocks_;
-  std::vector<Block> call_blocks_;  ///< feeds and results, which move with every call
+  std::vector<Tensor> tensors_;    ///< by value
+  std::vector<Storage> storage_;   ///< by value
+  std::deque<Step> all_steps_;     ///< by instruction
+  std::vector<Outcome> outcomes_;  ///< by instruction
+  std::vector<Step*> needed_;      ///< those that run, and those that only make views
+  std::vector<Step*> steps_;       ///< those that run
+  std::vector<Segment> segments_;
+
+  std::vector<Block> blocks_;
+  std::vector<Binding> arena_bindings_;
+  std::vector<Binding> call_bindings_;  ///< in feeds and results, which move with every call
+  std::vector<int> result_blocks_;      ///< by output: the block that the caller gets, or -1
   std::vector<std::pair<int, int>> copied_updates_;
   bool stage_updates_ = false;  ///< a variable's new value is another variable's old one
-  std::vector<Segment> segments_;
-  bool has_run_in_place_ = false;  ///< since anything on the device last moved
-  size_t host_bytes_ = 0;
-  size_t device_bytes_ = 0;
-  int arena_generation_ = 0;
+  ArenaLayout host_layout_;
+  ArenaLayout device_layout_;
+
+  int arena_generation_ = 0;           ///< to which the values are bound; 0 is none
+  bool has_run_in_place_ = false;      ///< since anything on the device last moved
   std::span<const std::byte> fenced_;  ///< the arena, if AddressSanitizer keeps each step to its own part of it
   uint64_t key_ = 0;
 };

@@ -1,5 +1,7 @@
 #include "core/run/pool.hpp"
 
+#include <pthread.h>
+
 #include <chrono>
 #include <memory>
 #include <mutex>
@@ -15,18 +17,18 @@ class alignas(64) Worker {
  public:
   /// Null if the system allows no more threads.
   static Worker* get(int number) {
-    static std::atomic<Worker*> workers[max_threads];
-    static std::mutex mutex;
-    if (Worker* known = workers[number].load(std::memory_order_acquire)) return known;
-    const std::lock_guard lock(mutex);
-    if (workers[number] != nullptr) return workers[number];
+    if (Worker* known = workers_[number].load(std::memory_order_acquire)) return known;
+    [[maybe_unused]] static const int is_ready_to_fork =
+        pthread_atfork([] { mutex_.lock(); }, [] { mutex_.unlock(); }, forget_all);
+    const std::lock_guard lock(mutex_);
+    if (workers_[number] != nullptr) return workers_[number];
     auto made = std::make_unique<Worker>();
     try {
       std::thread(&Worker::serve, made.get()).detach();
     } catch (const std::system_error&) {
       return nullptr;
     }
-    return workers[number] = made.release();
+    return workers_[number] = made.release();
   }
 
   bool post(Offer& offer) {
@@ -44,6 +46,12 @@ class alignas(64) Worker {
   }
 
  private:
+  /// A forked child has none of the threads, and starts its own.
+  static void forget_all() {
+    for (std::atomic<Worker*>& worker : workers_) worker = nullptr;
+    mutex_.unlock();
+  }
+
   [[noreturn]] void serve() {
     // Long enough to stay awake between the calls of a busy caller, whose own work may be serial for a while.
     constexpr auto awake = 2ms;
@@ -62,6 +70,8 @@ class alignas(64) Worker {
     }
   }
 
+  static inline std::atomic<Worker*> workers_[max_threads];
+  static inline std::mutex mutex_;
   static inline Offer busy_;
   std::atomic<Offer*> mailbox_ = nullptr;
   std::atomic<int> asleep_ = 0;

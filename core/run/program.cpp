@@ -2,8 +2,11 @@
 
 #include <list>
 
+#include <array>
+#include <utility>
 #include "core/packs/schema.hpp"
 #include "core/run/plan.hpp"
+#include "core/support/hash.hpp"
 #include "core/tensor/device.hpp"
 #include "core/tensor/memory.hpp"
 #include "tenon/support/text.hpp"
@@ -13,21 +16,52 @@ namespace tenon {
 class Program::Executor {
  public:
   std::vector<Tensor> run(const Program& program, std::span<const Tensor* const> feeds, uint64_t key) {
-    const auto found = std::find_if(plans_.begin(), plans_.end(), [&](const Plan& plan) { return plan.fits(feeds); });
-    if (found != plans_.end()) {
-      plans_.splice(plans_.begin(), plans_, found);
-    } else {
-      plans_.emplace_front(program, feeds);
-      if (plans_.size() > most_plans) plans_.pop_back();
-    }
-    Plan& plan = plans_.front();
+    Plan& plan = plan_for(program, feeds);
     reserve(arenas_.host, plan.host_bytes(), nullptr);
     if (program.device() != nullptr) reserve(arenas_.device, plan.device_bytes(), program.device());
     return plan.run(feeds, key, arenas_);
   }
 
  private:
-  static constexpr size_t most_plans = 32;  // bounds the memory of a service that sees ever new shapes
+  static constexpr size_t most_plans = 32;  // bounds the memory of a service that sees many shapes
+
+  struct Cached {
+    explicit Cached(const Program& program) : plan(program) {}
+
+    Plan plan;
+    uint64_t shapes = 0;  ///< a hash
+    bool is_kept = false;
+  };
+
+  static uint64_t hash_of(std::span<const Tensor* const> feeds) {
+    uint64_t hash = 0;
+    for (const Tensor* feed : feeds) {
+      for (const int64_t size : feed->shape()) hash = mix(hash, size);
+    }
+    return hash;
+  }
+
+  /// Shapes that come back after others get a plan of their own. All the rest, as a decoder's ever new lengths, share
+  /// one, which is fitted to each in turn.
+  Plan& plan_for(const Program& program, std::span<const Tensor* const> feeds) {
+    auto found = std::ranges::find_if(plans_, [&](const Cached& cached) { return cached.plan.fits(feeds); });
+    if (found == plans_.end()) {
+      const uint64_t shapes = hash_of(feeds);
+      const bool came_back = std::ranges::find(given_up_, shapes) != given_up_.end();
+      found = came_back ? plans_.end() : std::ranges::find(plans_, false, &Cached::is_kept);
+      if (found == plans_.end()) {
+        if (plans_.size() < most_plans) plans_.emplace_back(program);
+        found = std::prev(plans_.end());
+      }
+      given_up_[fits_++ % most_plans] = std::exchange(found->shapes, shapes);
+      found->is_kept = came_back;
+      found->plan.fit(feeds);
+    } else if (found != plans_.begin()) {
+      found->is_kept = true;
+    }
+    plans_.splice(plans_.begin(), plans_, found);
+    return found->plan;
+  }
 
   void reserve(Tensor& arena, size_t bytes, Device* device) {
     if (arena.count() >= static_cast<int64_t>(bytes)) return;
@@ -40,7 +74,9 @@ class Program::Executor {
   }
 
   Arenas arenas_;
-  std::list<Plan> plans_;  // the last used first
+  std::list<Cached> plans_;                         // the last used first
+  std::array<uint64_t, most_plans> given_up_ = {};  // the latest shapes whose plan was fitted to others
+  size_t fits_ = 0;
 };
 
 Program::Program(std::shared_ptr<const ir::Graph> graph, std::shared_ptr<const Registry> registry,
@@ -58,28 +94,44 @@ Program::Program(std::shared_ptr<const ir::Graph> graph, std::shared_ptr<const R
 
   for (const ir::Node* node : graph_->nodes) {
     NodeRuntime& runtime = runtimes_.emplace_back();
-    Instruction& instruction = instructions.emplace_back(Instruction{node, {}, {}, &runtime});
-    std::transform(node->inputs.begin(), node->inputs.end(), std::back_inserter(instruction.inputs), number);
-    std::transform(node->outputs.begin(), node->outputs.end(), std::back_inserter(instruction.outputs), number);
-    runtime.kernel = node->device_kernel != nullptr ? node->device_kernel : find_kernel(*node, "cpu");
-    if (node->device_kernel != nullptr) runtime.device = device_.get();
-    if (runtime.kernel == nullptr)
-      fail(describe(*node), ": no pack has a kernel for the type ", kernel_type(*node),
-           node->op->has_kernel("cpu", kernel_type(*node)) ? " and these attributes" : "");
-    std::unordered_map<const ir::Value*, size_t> position;
-    for (size_t i = node->input_count; i < node->inputs.size(); ++i) position.emplace(node->inputs[i], i);
-    for (const ir::Attribute& attribute : node->attributes) {
-      if (!attribute.body.graph) continue;
-      NodeRuntime::Body& body = runtime.bodies[attribute.name];
-      body.program = std::make_shared<Program>(attribute.body.graph, registry_, device_);
-      for (ir::Value* outer : attribute.body.captured) body.captures.push_back(position.at(ir::current(outer)));
+    prepare_runtime(*node, runtime);
+    Instruction& instruction = instructions.emplace_back(Instruction{node, &runtime});
+    for (size_t i = 0; i < node->inputs.size(); ++i) {
+      instruction.inputs.push_back(number(node->inputs[i]));
+      if (node->reads(i)) instruction.reads.push_back(instruction.inputs[i]);
     }
+    for (int i = 0; i < std::ssize(node->outputs); ++i) {
+      instruction.outputs.push_back(number(node->outputs[i]));
+      const Parameter& output = node->op->output(i);
+      if (output.has(TENON_PARAM_OPTIONAL) && !output.has(TENON_PARAM_VARIADIC))
+        instruction.optional_outputs.push_back(i);
+    }
+    instruction.has_effect = node->has(TENON_OP_SIDE_EFFECT);
+    instruction.may_fold =
+        !node->only_checks && !node->has(ir::impure) && runtime.bodies.empty() && runtime.device == nullptr;
   }
   for (const ir::Output& output : graph_->outputs) outputs.push_back(number(output.value));
   for (const ir::Update& update : graph_->updates) updates.emplace_back(number(update.variable), number(update.value));
 }
 
 Program::~Program() = default;
+
+void Program::prepare_runtime(const ir::Node& node, NodeRuntime& runtime) const {
+  runtime.kernel = node.device_kernel != nullptr ? node.device_kernel : find_kernel(node, "cpu");
+  if (node.device_kernel != nullptr) runtime.device = device_.get();
+  if (runtime.kernel == nullptr) {
+    fail(describe(node), ": no pack has a kernel for the type ", kernel_type(node),
+         node.op->has_kernel("cpu", kernel_type(node)) ? " and these attributes" : "");
+  }
+  std::unordered_map<const ir::Value*, size_t> position;
+  for (size_t i = node.input_count; i < node.inputs.size(); ++i) position.emplace(node.inputs[i], i);
+  for (const ir::Attribute& attribute : node.attributes) {
+    if (!attribute.body.graph) continue;
+    NodeRuntime::Body& body = runtime.bodies[attribute.name];
+    body.program = std::make_shared<Program>(attribute.body.graph, registry_, device_);
+    for (ir::Value* outer : attribute.body.captured) body.captures.push_back(position.at(ir::current(outer)));
+  }
+}
 
 std::vector<Tensor> Program::run(std::span<const Tensor* const> feeds, uint64_t key) const {
   require(feeds.size() == feed_count, "the graph takes ", feed_count, " inputs, but was given ", feeds.size());

@@ -17,9 +17,13 @@ class Program {
   /// A node with its operands as numbers; -1 is absent.
   struct Instruction {
     const ir::Node* node;
+    NodeRuntime* runtime;
     std::vector<int> inputs;
     std::vector<int> outputs;
-    NodeRuntime* runtime;
+    std::vector<int> reads;             ///< the inputs whose elements matter
+    std::vector<int> optional_outputs;  ///< positions of those that its kernel makes only if they are read
+    bool has_effect = false;
+    bool may_fold = false;
   };
 
   /// A node without a kernel is an error.
@@ -27,7 +31,7 @@ class Program {
           std::shared_ptr<Device> stream);
   ~Program();
 
-  /// `feeds` are the graph's inputs and then its captures. Only the variables among them are written. `key` seeds the
+  /// `feeds` are the graph's inputs and then its captures. Only variables and donated ones are written. `key` seeds the
   /// random ops. Outputs of data-dependent size may share their data with constants, feeds or each other.
   std::vector<Tensor> run(std::span<const Tensor* const> feeds, uint64_t key) const;
 
@@ -43,6 +47,8 @@ class Program {
 
  private:
   class Executor;
+
+  void prepare_runtime(const ir::Node& node, NodeRuntime& runtime) const;
 
   std::shared_ptr<Device> device_;  // outlives the kernels that are prepared on it
   std::shared_ptr<const ir::Graph> graph_;

@@ -13,10 +13,11 @@
 
 #include "core/packs/host.hpp"
 #include "core/run/pool.hpp"
+#include "core/support/limits.hpp"
+#include "tenon/sdk/error.hpp"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
-#include "tenon/sdk/error.hpp"
 #endif
 
 /// The threads of one parallel_for or team.
@@ -144,7 +145,8 @@ TenonStatus barrier(TenonTeam* team) {
 
 int available_threads() {
   cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : max_threads;
+  const int allowed = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : max_threads;
+  return static_cast<int>(std::min<double>(allowed, std::ceil(ContainerLimits::own().cores)));
 }
 
 int threads_for(int setting) {

@@ -121,10 +121,17 @@ ir::Value* Compilation::add_variable(const std::string& name, const Tensor& type
   return variable;
 }
 
-void Compilation::lower() {
+void Compilation::lower(const Interception& intercept) {
   const std::string missing = describe_missing_ops(source, *context.registry);
   require(missing.empty(), missing);
-  for (const ir::Node* node : source.nodes) emitter.lower(*node, bindings);
+  for (const ir::Node* node : source.nodes) lower(*node, intercept);
+}
+
+void Compilation::lower(const ir::Node& node, const Interception& intercept) {
+  emitter.lower(node, bindings);
+  for (const ir::Value* output : node.outputs) {
+    if (output != nullptr && intercept) bindings[output] = intercept(*output, bindings[output]);
+  }
 }
 
 const ir::Value& Compilation::find_source(const std::string& name, const std::string& wanted_as) const {

@@ -29,8 +29,12 @@ class Compilation {
   /// The graph's inputs are the source's that have no initializer, and then the initializers in `variables`.
   Compilation(const ir::Graph& source, Context shared, const std::set<std::string>& variables = {});
 
+  /// Gives what the readers of a source's value get in place of the lowered one.
+  using Interception = std::function<ir::Value*(const ir::Value& source_value, ir::Value* lowered)>;
+
   /// Lowers the source's nodes; all missing ops are one error.
-  void lower();
+  void lower(const Interception& intercept = nullptr);
+  void lower(const ir::Node& node, const Interception& intercept);
   /// Makes an initializer an input, before lowering. The graph reads it as `type`, through a cast if that differs.
   ir::Value* add_variable(const std::string& name, const Tensor& type);
   /// A value of the source, by name, or an error that says what `wanted_as` it was asked for.

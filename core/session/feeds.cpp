@@ -31,6 +31,11 @@ const Tensor& feed_for(const Tensors& given, const std::string& name) {
   return found->second;
 }
 
+const Tensor& feed_for(const Tensors& given, const std::string& name, const Tensor& type) {
+  static const Tensor none = Tensor::none();
+  return type.is_optional() && !given.contains(name) ? none : feed_for(given, name);
+}
+
 SymbolCheck::SymbolCheck(const std::vector<ValueInfo>& inputs) {
   std::map<std::string, Axis> first;
   for (size_t i = 0; i < inputs.size(); ++i) {

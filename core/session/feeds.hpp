@@ -15,6 +15,9 @@ void refuse_unknown(const Tensors& given, std::initializer_list<const std::vecto
 /// The array for an input; its absence is an error.
 const Tensor& feed_for(const Tensors& given, const std::string& name);
 
+/// The same, but an input of an optional type may be left out, and is then empty.
+const Tensor& feed_for(const Tensors& given, const std::string& name, const Tensor& type);
+
 /// Warns, once, when inputs give one of the file's symbols two sizes. Exporters reuse symbols, so it is no error.
 class SymbolCheck {
  public:

@@ -5,6 +5,7 @@
 #include "core/session/feeds.hpp"
 #include "core/support/hash.hpp"
 #include "core/tensor/memory.hpp"
+#include "tenon/support/interruption.hpp"
 #include "tenon/support/threads.hpp"
 
 namespace tenon {
@@ -74,6 +75,9 @@ struct InferenceSession::State {
       feeds.push_back(kept != state.end() ? &kept->second : &fed->second);
     }
     if (state.empty() && lock) lock.unlock();
+    // A run that updates initializers is not stopped half way.
+    std::optional<Interruption> shield;
+    if (!state.empty()) shield.emplace(nullptr);
     std::vector<Tensor> results = chosen->run(feeds, mix(seed, runs.fetch_add(1, std::memory_order_relaxed)));
     make_exclusive(results);
     return results;
@@ -110,7 +114,7 @@ const std::vector<ValueInfo>& InferenceSession::outputs() const { return state_-
 Tensors InferenceSession::run(const Tensors& inputs) const {
   refuse_unknown(inputs, {&state_->inputs, &state_->overridable});
   std::vector<const Tensor*> feeds;
-  for (const ValueInfo& input : state_->inputs) feeds.push_back(&feed_for(inputs, input.name));
+  for (const ValueInfo& input : state_->inputs) feeds.push_back(&feed_for(inputs, input.name, input.type));
   Tensors overrides;
   for (const ValueInfo& input : state_->overridable) {
     if (const auto fed = inputs.find(input.name); fed != inputs.end()) overrides.insert(*fed);

@@ -7,6 +7,11 @@
 namespace tenon {
 namespace {
 
+void require_float(const std::string& name, const Tensor& type) {
+  require(floats.contains(type.dtype()), "'", name, "' has the type ", type.dtype(),
+          ", and only floats have a gradient");
+}
+
 /// Lowers a model so that it can be saved again. Its float initializers stay weights: no rule sees their values,
 /// unless they have one element and are not among `wanted`. Integer ones are settings, and become constants.
 class Resaved : public Compilation {
@@ -26,12 +31,27 @@ class Resaved : public Compilation {
       weights_.emplace_back(initializer, add_variable(initializer->name, initializer->type));
       if (!listed.contains(initializer)) graph->inputs.pop_back();
     }
-    lower();
+    for (const std::string& name : wanted) {
+      const ir::Value& value = find_source(name, "wrt");
+      if (value.producer != nullptr) probes_[&value];
+    }
+    lower([&](const ir::Value& value, ir::Value* lowered) { return probed(value, lowered); });
     for (const ir::Output& output : source.outputs)
       graph->add_output(output.name, emitter.resolve(output.value, bindings));
   }
 
+  /// The input of the graph whose gradient is that of a value in `wanted`.
+  ir::Value* stand_in(const std::string& name) {
+    const auto probe = probes_.find(&find_source(name, "wrt"));
+    return probe != probes_.end() ? probe->second.offset : find(name, "wrt");
+  }
+
   Model finish() {
+    for (const auto& [source_value, probe] : probes_) {
+      graph->replace(probe.sum, probe.value);
+      graph->replace(probe.offset, probe.value);
+      std::erase(graph->inputs, probe.offset);
+    }
     Model made = to_model(model_.ir());
     for (const auto& [initializer, value] : weights_) {
       value->type = initializer->type;
@@ -41,6 +61,24 @@ class Resaved : public Compilation {
   }
 
  private:
+  /// Lowering merges equal values and folds constant ones. So that a computed value has a gradient of its own, its
+  /// readers get sum = value + offset until finish(), where the offset is an input.
+  struct Probe {
+    ir::Value* value;
+    ir::Value* offset;
+    ir::Value* sum;
+  };
+
+  ir::Value* probed(const ir::Value& source_value, ir::Value* value) {
+    const auto probe = probes_.find(&source_value);
+    if (probe == probes_.end()) return value;
+    require_float(source_value.name, value->type);
+    require(!value->type.is_sequence(), "wrt '", source_value.name, "' is a computed sequence, but must be a tensor");
+    ir::Value* offset = emitter.input("", value->type);
+    probe->second = {value, offset, emitter.emit_role("add", {value, offset})};
+    return probe->second.sum;
+  }
+
   /// Whether an op reads it as a setting, such as a scale to resize by.
   bool is_setting(const ir::Value& initializer) const {
     return std::any_of(initializer.uses.begin(), initializer.uses.end(), [&](const ir::Use& use) {
@@ -53,12 +91,20 @@ class Resaved : public Compilation {
 
   const Model& model_;
   std::vector<std::pair<const ir::Value*, ir::Value*>> weights_;
+  std::map<const ir::Value*, Probe> probes_;
 };
 
 void refuse_repeats(const std::vector<std::string>& names, const char* option) {
   require(!names.empty(), option, " names no value");
   std::set<std::string> seen;
   for (const std::string& name : names) require(seen.insert(name).second, option, " lists '", name, "' twice");
+}
+
+/// "x.grad", or if the model has that, as a gradient graph does, the first free one of "x.grad2", "x.grad3" ...
+std::string gradient_name(const Compilation& names, const std::string& value) {
+  std::string name = value + ".grad";
+  for (int number = 2; names.has_source(name); ++number) name = text(value, ".grad", number);
+  return name;
 }
 
 }  // namespace
@@ -68,34 +114,27 @@ Model grad(const Model& model, const std::vector<std::string>& of, const std::ve
   refuse_repeats(of, "of");
   refuse_repeats(wrt, "wrt");
   Resaved lowered(model, options, Context::Goal::save, {wrt.begin(), wrt.end()});
-  const auto float_value = [&](const std::string& name, const char* option) {
-    ir::Value* value = lowered.find(name, option);
-    require(floats.contains(value->type.dtype()), "'", name, "' has the type ", value->type.dtype(),
-            ", and only floats have a gradient");
-    require(!lowered.has_source(name + ".grad"), "the model already has a value named '", name, ".grad'");
-    return value;
-  };
   Values xs;
   for (const std::string& name : wrt) {
-    require(lowered.find_source(name, "wrt").producer == nullptr, "wrt '", name,
-            "' is computed, but must be an input or an initializer");
-    xs.push_back(float_value(name, "wrt"));
+    xs.push_back(lowered.stand_in(name));
+    require_float(name, xs.back()->type);
   }
   Values ys;
   Values y_gradients;
   for (const std::string& name : of) {
-    ys.push_back(float_value(name, "of"));
+    ys.push_back(lowered.find(name, "of"));
+    require_float(name, ys.back()->type);
     ValueInfo info = describe_value(lowered.source, name, ys.back()->type);
-    y_gradients.push_back(lowered.emitter.input(name + ".grad", info.type));
+    y_gradients.push_back(lowered.emitter.input(gradient_name(lowered, name), info.type));
     const ir::Declaration* declared = lowered.source.declaration(name);
     if (declared != nullptr && info.type.rank() < 0 && is_compatible(declared->type, info.type))
       info = {name, declared->type, declared->symbols};
-    lowered.graph->declarations[name + ".grad"] = {info.type, info.symbols};
+    lowered.graph->declarations[y_gradients.back()->name] = {info.type, info.symbols};
   }
   const Values x_gradients = differentiate(lowered.emitter, ys, y_gradients, xs);
   const std::set<std::string> outputs(of.begin(), of.end());
   for (size_t i = 0; i < xs.size(); ++i) {
-    const std::string name = wrt[i] + ".grad";
+    const std::string name = gradient_name(lowered, wrt[i]);
     require(!outputs.contains(wrt[i]), "'", wrt[i], "' cannot be in both of and wrt");
     lowered.graph->add_output(name, x_gradients[i] != nullptr ? x_gradients[i] : zeros_like(lowered.emitter, xs[i]));
     const ValueInfo info = describe_value(lowered.source, wrt[i], xs[i]->type);

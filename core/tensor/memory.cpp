@@ -1,5 +1,6 @@
 #include "core/tensor/memory.hpp"
 
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -8,6 +9,7 @@
 #include <deque>
 #include <mutex>
 
+#include "core/support/limits.hpp"
 #include "core/support/sanitizer.hpp"
 #include "tenon/tensor.hpp"
 
@@ -17,10 +19,13 @@ namespace {
 constexpr size_t large_bytes = size_t{128} << 10;  // from here on, malloc would map and unmap each block
 constexpr size_t huge_page_bytes = size_t{2} << 20;
 constexpr size_t most_spare_bytes = size_t{512} << 20;
-constexpr size_t most_spare_blocks = 32;
+constexpr size_t most_spare_blocks = 128;  // a decoder returns two caches for each layer
 
 class SpareBlocks {
  public:
+  /// Held over a fork, so that the child finds the list whole.
+  std::mutex& mutex() { return mutex_; }
+
   void* take(size_t bytes) {
     const std::lock_guard lock(mutex_);
     const auto found = std::find_if(blocks_.begin(), blocks_.end(), [&](Block block) { return block.bytes == bytes; });
@@ -37,7 +42,7 @@ class SpareBlocks {
       blocks_.push_front({start, bytes});
       bytes_ += bytes;
     }
-    trim(most_spare_bytes);
+    trim(std::min(most_spare_bytes, static_cast<size_t>(max_tensor_bytes()) / 8));
   }
 
   /// Unmaps the oldest.
@@ -62,7 +67,11 @@ class SpareBlocks {
 
 // Never destroyed, since tensors may be freed at exit.
 SpareBlocks& spare() {
-  static auto* const blocks = new SpareBlocks;
+  static auto* const blocks = [] {
+    const auto unlock = [] { spare().mutex().unlock(); };
+    pthread_atfork([] { spare().mutex().lock(); }, unlock, unlock);
+    return new SpareBlocks;
+  }();
   return *blocks;
 }
 
@@ -85,7 +94,8 @@ void* map_block(size_t bytes) {
 }  // namespace
 
 int64_t max_tensor_bytes() {
-  static const int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  static const auto bytes = static_cast<int64_t>(
+      std::min(static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)), ContainerLimits::own().bytes));
   return bytes;
 }
 

@@ -206,7 +206,7 @@ Tensors StepProgram::run(const Tensors& batch, uint64_t key) const {
     const Value& input = *program->graph().inputs[i];
     // A variable moves to where the program wants it, and stays there.
     if (feeds[i] != nullptr && feeds[i]->device() != input.type.device()) *feeds[i] = feeds[i]->on(input.type.device());
-    given[i] = feeds[i] != nullptr ? feeds[i] : &feed_for(batch, input.name);
+    given[i] = feeds[i] != nullptr ? feeds[i] : &feed_for(batch, input.name, input.type);
   }
   std::vector<Tensor> results = program->run(given, key);
   Tensors named;

@@ -11,6 +11,7 @@
 #include "core/packs/registry.hpp"
 #include "frontend/python/arrays.hpp"
 #include "frontend/python/builder.hpp"
+#include "frontend/python/gil.hpp"
 #include "tenon/support/text.hpp"
 #include "tenon/trainer.hpp"
 
@@ -22,10 +23,10 @@ using Names = std::vector<std::string>;
 using Path = std::filesystem::path;
 using Others = Borrower::Others;
 
+/// For a run, which may be long.
 template <class F>
-auto without_gil(F f) {
-  const nb::gil_scoped_release release;
-  return f();
+auto run_freely(F f) {
+  return interruptible([&] { return without_gil(f); });
 }
 
 /// From text, and lists and dicts of it.
@@ -114,9 +115,9 @@ class Inference {
     std::vector<Tensor> inputs;
     if (!borrow_by_position(feed, borrower, inputs)) {
       const Tensors named = borrower.borrow_all(feed, feedable_, Others::keep);
-      return to_list(without_gil([&] { return session.run(named); }), chosen, session.outputs());
+      return to_list(run_freely([&] { return session.run(named); }), chosen, session.outputs());
     }
-    const std::vector<Tensor> results = without_gil([&] { return session.run(std::span<const Tensor>(inputs)); });
+    const std::vector<Tensor> results = run_freely([&] { return session.run(std::span<const Tensor>(inputs)); });
     nb::list list;
     for (const size_t i : chosen) list.append(to_python(results[i]));
     return list;
@@ -191,7 +192,8 @@ nb::list run_training(Training& self, nb::handle output_names, nb::handle feed) 
   const std::vector<size_t> chosen = choose_outputs(output_names, self.session.model_outputs());
   Borrower borrower;
   const Tensors inputs = borrower.borrow_all(feed, self.session.model_inputs(), Others::keep);
-  return to_list(self.locked([&] { return self.session.run(inputs); }), chosen, self.session.model_outputs());
+  const Tensors results = interruptible([&] { return self.locked([&] { return self.session.run(inputs); }); });
+  return to_list(results, chosen, self.session.model_outputs());
 }
 
 void set_weights(Training& self, nb::handle arrays) {
@@ -216,14 +218,10 @@ Names fit_arrays(Training& self, const SessionFile& settings, nb::handle train, 
                      show_progress};
   Names records;
   options.on_record = [&](const std::string& line) { records.push_back(line); };
-  std::optional<nb::python_error> interruption;
-  options.should_stop = [&] {
-    const nb::gil_scoped_acquire acquire;
-    if (PyErr_CheckSignals() != 0) interruption.emplace();
-    return interruption.has_value();
-  };
+  Signals signals;
+  options.should_stop = [&] { return signals.have_raised(); };
   self.between_steps([&] { fit(self.session, settings, options); });
-  if (interruption) throw std::move(*interruption);
+  signals.rethrow();
   return records;
 }
 

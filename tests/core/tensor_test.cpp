@@ -74,7 +74,9 @@ TEST(Arena, KeepsLiveBuffersApartAndReusesDeadOnes) {
   }
   std::vector<Reservation*> pointers;
   for (Reservation& buffer : buffers) pointers.push_back(&buffer);
-  const size_t bytes = place_in_arena(pointers);
+  ArenaLayout layout;
+  layout.place(pointers);
+  const size_t bytes = layout.bytes();
   EXPECT_LT(bytes, total / 10);
   for (const Reservation& a : buffers) {
     ASSERT_LE(a.offset + a.bytes, bytes);

@@ -52,7 +52,7 @@ class InferenceSession {
 };
 
 /// The forward and backward graph: after the model's own, it has an input `Y.grad` for each of `of`, and an output
-/// `X.grad` for each of `wrt`, a float input or initializer.
+/// `X.grad` for each of `wrt`, which may be any float value. Where the model has such a name, it is `X.grad2`.
 Model grad(const Model& model, const std::vector<std::string>& of, const std::vector<std::string>& wrt,
            const SessionOptions& options = {});
 

@@ -17,7 +17,7 @@ namespace tenon {
 
 class Device;
 
-/// The most bytes that one tensor may have: this machine's memory.
+/// The most bytes that one tensor may have: this machine's memory, or its container's.
 int64_t max_tensor_bytes();
 
 /// A dense, row-major array. Copies share the data. Inside the runtime the same class describes a value before a

@@ -8,7 +8,7 @@ namespace tenon {
 
 inline constexpr int max_threads = 1024;
 
-/// The cores that this process may use.
+/// The cores that this process may use, by its affinity and its container's quota.
 int available_threads();
 /// The threads that a setting stands for: itself, or for 0 those that are available.
 int threads_for(int setting);

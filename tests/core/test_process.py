@@ -1,0 +1,44 @@
+"""Living in someone else's process: forks and signals."""
+
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import tenon
+from support import assert_close, random
+from support.training import with_weights
+
+
+def test_a_forked_child_starts_workers_of_its_own():
+    x = random(512, 512)
+    session = tenon.InferenceSession(with_weights("g (float[512, 512] x) => (y) { y = MatMul(x, x) }"), threads=2)
+    (before,) = session.run(None, {"x": x})
+    if (child := os.fork()) == 0:
+        is_right = np.array_equal(session.run(None, {"x": x})[0], before)
+        os._exit(len(os.listdir("/proc/self/task")) if is_right else 0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) >= 2
+
+
+@pytest.mark.parametrize("body", ["Neg", "Identity"])
+def test_a_signal_stops_an_endless_run_and_the_session_goes_on(body):
+    class Stop(Exception):
+        pass
+
+    def stop(*_):
+        raise Stop
+
+    text = f"""g (float[4] x, int64 trips) => (y) {{
+        y = Loop(trips, , x) <body = h (int64 i, bool on, float[4] a) => (bool on, float[4] b) {{ b = {body}(a) }}>
+    }}"""
+    session, x = tenon.InferenceSession(with_weights(text)), random(4)
+    earlier = signal.signal(signal.SIGUSR1, stop)
+    try:
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+        with pytest.raises(Stop):
+            session.run(None, {"x": x, "trips": 2**62})
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert_close(session.run(None, {"x": x, "trips": 2}), [x])
