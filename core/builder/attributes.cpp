@@ -1,55 +1,9 @@
 #include "core/builder/attributes.hpp"
 
-#include <cmath>
+#include "core/onnx/importers.hpp"
 
 namespace tenon::building {
 namespace {
-
-/// An annotation that PopART defines.
-struct Annotation {
-  const char* key;
-  const char* name;
-  int32_t type;
-  std::vector<std::string> words = {};  ///< a string is one of these; an int may be given as one, by position
-  bool only_if_declared = false;        ///< a node's own must be in its op's schema
-  double least = -HUGE_VAL;
-  double most = HUGE_VAL;
-};
-
-const std::vector<Annotation>& known_annotations() {
-  constexpr int32_t integer = TENON_ATTRIBUTE_INT;
-  constexpr int32_t string = TENON_ATTRIBUTE_STRING;
-  static const std::vector<Annotation> all = {
-      {"recompute",
-       "__recompute_output_in_backward_pass",
-       integer,
-       {"undefined", "checkpoint", "recompute", "recomputed"},
-       false,
-       0,
-       3},
-      {"virtual_graph", "__ipu_number", integer, {}, false, 0},
-      {"pipeline_stage", "__pipeline_stage", integer, {}, false, 0},
-      {"execution_phase", "__execution_phase", integer},
-      {"comm_group", "__collectiveCommGroup", TENON_ATTRIBUTE_INTS},
-      {"available_memory", "__available_memory", TENON_ATTRIBUTE_FLOAT, {}, false, 0x1p-149, 1},
-      {"partials_type", "__partials_type", string, {"FLOAT", "HALF"}, true},
-      {"conv_dithering", "__enable_conv_dithering", integer, {}, true, 0, 1},
-      {"serialize_matmul_mode",
-       "__serialize_matmul_mode",
-       string,
-       {"input_channels", "reducing_dim", "output_channels", "none"},
-       true},
-      {"serialize_matmul_factor", "__serialize_matmul_factor", integer, {}, true, 0},
-      {"serialize_matmul_precision", "__serialize_matmul_precision", integer, {}, true, 0, 1},
-      {"schedule_priority", "__schedule_priority", TENON_ATTRIBUTE_FLOAT},
-      {"output_tensor_location", "__output_tensor_location", TENON_ATTRIBUTE_INTS},
-      {"exclude_patterns", "__exclude_patterns", TENON_ATTRIBUTE_STRINGS},
-      {"inplace_op_names", "__inplace_op_names", TENON_ATTRIBUTE_STRINGS},
-      {"inplace_op_priorities", "__inplace_op_priorities", TENON_ATTRIBUTE_FLOATS},
-      {"outline", "__outline", TENON_ATTRIBUTE_STRINGS},
-  };
-  return all;
-}
 
 bool is_list(int32_t type) {
   return type == TENON_ATTRIBUTE_INTS || type == TENON_ATTRIBUTE_FLOATS || type == TENON_ATTRIBUTE_STRINGS;
@@ -92,11 +46,13 @@ int32_t declared_type(const OpEntry* op, const std::string& attribute) {
   return schema != nullptr ? schema->value.type : 0;
 }
 
-int64_t position_of(const std::string& word, const Annotation& known) {
-  for (size_t i = 0; i < known.words.size(); ++i) {
-    if (lowercase(known.words[i]) == lowercase(word)) return static_cast<int64_t>(i);
+int64_t position_of(const std::string& word, const TenonAnnotation& known) {
+  std::vector<std::string> words;
+  for (const char* const* each = known.words; *each != nullptr; ++each) {
+    if (lowercase(*each) == lowercase(word)) return each - known.words;
+    words.emplace_back(*each);
   }
-  fail(known.key, " is '", word, "', but one of ", join(known.words), " is expected");
+  fail(known.short_name, " is '", word, "', but one of ", join(words), " is expected");
 }
 
 std::vector<std::string> ops_that_declare(const char* attribute, const Registry& registry) {
@@ -107,32 +63,35 @@ std::vector<std::string> ops_that_declare(const char* attribute, const Registry&
   return names;
 }
 
-ir::Attribute convert_known(const NodeAttribute& given, const Annotation& known, const OpEntry* op,
+ir::Attribute convert_known(const NodeAttribute& given, const TenonAnnotation& known, const OpEntry* op,
                             const Registry& registry) {
   const AttributeSchema* declared = op != nullptr ? op->attribute(known.name) : nullptr;
-  if (op != nullptr && known.only_if_declared && declared == nullptr) {
-    fail(known.key, " is only for ", join(ops_that_declare(known.name, registry)), ", but the node is a ", op->op_type);
+  if (op != nullptr && known.only_if_declared != 0 && declared == nullptr) {
+    fail(known.short_name, " is only for ", join(ops_that_declare(known.name, registry)), ", but the node is a ",
+         op->op_type);
   }
   ir::Attribute made = convert_value(given, known.type);
   // An op that stands for several may declare a list, with an entry for each.
   const int32_t wanted = declared != nullptr && is_list(made.type) ? declared->value.type : known.type;
   if (wanted != known.type) made = convert_value(given, wanted);
   made.name = known.name;
-  if (made.type == TENON_ATTRIBUTE_STRING && known.type == TENON_ATTRIBUTE_INT && !known.words.empty()) {
+  if (made.type == TENON_ATTRIBUTE_STRING && known.type == TENON_ATTRIBUTE_INT && known.words != nullptr) {
     return ir::Attribute::integer(known.name, position_of(made.chars, known));
   }
-  require(made.type == wanted, known.key, " has the type ", ir::attribute_type_name(made.type), ", but ",
+  require(made.type == wanted, known.short_name, " has the type ", ir::attribute_type_name(made.type), ", but ",
           ir::attribute_type_name(wanted), " is expected");
-  if (made.type == TENON_ATTRIBUTE_STRING) made.chars = known.words[position_of(made.chars, known)];
-  if (made.type == TENON_ATTRIBUTE_STRINGS && !known.words.empty()) {
+  if (made.type == TENON_ATTRIBUTE_STRING && known.words != nullptr) {
+    made.chars = known.words[position_of(made.chars, known)];
+  }
+  if (made.type == TENON_ATTRIBUTE_STRINGS && known.words != nullptr) {
     for (const std::string& word : made.strings()) position_of(word, known);
   }
   std::vector<double> numbers = made.floats;
   numbers.insert(numbers.end(), made.ints.begin(), made.ints.end());
   for (const double number : numbers) {
     const std::string lower = known.least > 0 ? "above 0" : text("at least ", known.least);
-    require(number >= known.least, known.key, " is ", number, ", but must be ", lower);
-    require(number <= known.most, known.key, " is ", number, ", but must be at most ", known.most);
+    require(number >= known.least, known.short_name, " is ", number, ", but must be ", lower);
+    require(number <= known.most, known.short_name, " is ", number, ", but must be at most ", known.most);
   }
   return made;
 }
@@ -141,9 +100,12 @@ ir::Attribute convert_known(const NodeAttribute& given, const Annotation& known,
 
 ir::Attribute convert_annotation(const NodeAttribute& given, const OpEntry* op, const Registry& registry) {
   std::vector<std::string> keys;
-  for (const Annotation& known : known_annotations()) {
-    if (given.name == known.key || given.name == known.name) return convert_known(given, known, op, registry);
-    keys.emplace_back(known.key);
+  for (const TenonImporter* importer : importers_of(registry.used())) {
+    for (const auto* entry = importer->annotations; entry != nullptr && *entry != nullptr; ++entry) {
+      const TenonAnnotation& known = **entry;
+      if (given.name == known.short_name || given.name == known.name) return convert_known(given, known, op, registry);
+      keys.emplace_back(known.short_name);
+    }
   }
   if (!given.name.starts_with("__")) fail("there is no annotation '", given.name, "'", suggest(given.name, keys));
   require(!std::holds_alternative<Builder>(given.value), "the annotation '", given.name, "' cannot be a graph");

@@ -1,4 +1,4 @@
-// The host's functions for reading a graph.
+// The host's functions for reading a graph. An import rule reads a source graph, whose nodes have no `op`.
 #include "core/compile/rewrite.hpp"
 #include "core/graph/op.hpp"
 #include "core/packs/host.hpp"
@@ -11,7 +11,7 @@ const ir::Value& unwrap(const TenonValue* value) { return *static_cast<const ir:
 
 void node_info(const TenonNode* handle, TenonNodeInfo* info) {
   const ir::Node& node = unwrap(handle);
-  info->since = node.op->since;
+  info->since = node.op != nullptr ? node.op->since : node.opset;
   info->domain = node.domain.c_str();
   info->op_type = node.op_type.c_str();
   info->inputs = static_cast<int32_t>(node.input_count);
@@ -27,12 +27,14 @@ const ir::Attribute* find_attribute(const ir::Node& node, std::string_view name)
   for (const ir::Attribute& annotation : node.origin->annotations) {
     if (annotation.name == name) return &annotation;
   }
-  const AttributeSchema* schema = node.op->attribute(name);
+  const AttributeSchema* schema = node.op != nullptr ? node.op->attribute(name) : nullptr;
   return schema != nullptr && schema->has_default ? &schema->value : nullptr;
 }
 
 /// Null for a node that the current rewrite must leave alone.
-const ir::Node* visible(const ir::Node* node) { return node != nullptr && is_off_limits(*node) ? nullptr : node; }
+const ir::Node* visible(const ir::Node* node) {
+  return node != nullptr && node->op != nullptr && is_off_limits(*node) ? nullptr : node;
+}
 
 int32_t consumers(const TenonValue* handle, const TenonNode** nodes, int32_t capacity) {
   if (handle == nullptr) return 0;

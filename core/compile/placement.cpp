@@ -21,7 +21,7 @@ constexpr int max_expansion_rounds = 32;
 const OpEntry& transfer_step() {
   static const LoadedPack core{{}, {}, "core"};
   static const OpEntry entry = [] {
-    OpEntry made{{}, "", "Transfer", 1, &core, true, core.name};
+    OpEntry made{{}, {.op_type = "Transfer", .since = 1, .pack_name = core.name}, &core, true};
     made.inputs = made.outputs = {{"value", "", any_type}};
     made.shape_rule.function = [](void*, TenonCall* call) {
       const Tensor type = Tensor::of_type(*call->inputs[0]);

@@ -7,6 +7,7 @@
 #include "core/graph/op.hpp"
 #include "core/onnx/fields.hpp"
 #include "core/onnx/functions.hpp"
+#include "core/onnx/importers.hpp"
 #include "core/onnx/protobuf_text.hpp"
 #include "core/onnx/tensor_proto.hpp"
 #include "tenon/model.hpp"
@@ -23,15 +24,6 @@ using Opsets = std::map<std::string, int>;
 
 constexpr int64_t newest_ir_version = 14;
 constexpr size_t longest_prefix = 512;  // each name in an inlined function repeats it
-
-std::map<std::string, std::string> read_metadata(const google::protobuf::Message& message, int field) {
-  std::map<std::string, std::string> metadata;
-  for (const std::string& bytes : field_by_number(message, field)) {
-    onnx::StringStringEntryProto entry;
-    if (entry.ParseFromString(bytes)) metadata[entry.key()] = entry.value();
-  }
-  return metadata;
-}
 
 Opsets read_opsets(const google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProto>& imports) {
   Opsets opsets;
@@ -80,10 +72,9 @@ class Reader {
         "; upgrade Tenon, or export the model again with an older onnx package or with ir_version=", newest_ir_version);
     model_->ir_version = proto_.ir_version();
     model_->opsets = read_opsets(proto_.opset_import());
-    for (const auto& entry : proto_.metadata_props()) {
-      if (entry.key().starts_with("__debug_id/input/")) source_.packed_fields = true;
-      model_->metadata[entry.key()] = entry.value();
-    }
+    for (const auto& entry : proto_.metadata_props()) model_->metadata[entry.key()] = entry.value();
+    dialect_ = dialect_of(model_->metadata);
+    source_.packed_fields = dialect_.packed_fields != 0;
     model_->graph = std::make_shared<Graph>();
     const Opsets opsets = model_->opsets;
     Scope scope{model_->graph.get(), nullptr, "", &opsets};
@@ -132,15 +123,15 @@ class Reader {
     proto.clear_input();
     proto.clear_output();
     proto.clear_value_info();
-    graph.metadata = read_metadata(proto, graph_metadata);
     graph.other_fields = proto.SerializeAsString();
+    graph.metadata = read_metadata(graph.other_fields, graph_metadata);
   }
 
   static void declare(const onnx::ValueInfoProto& info, const Scope& scope) {
     ir::Declaration declared =
         within([&] { return "the value '" + info.name() + "'"; }, [&] { return read_type(info.type()); });
-    declared.metadata = read_metadata(info, value_info_metadata);
     declared.proto = info.SerializeAsString();
+    declared.metadata = read_metadata(declared.proto, value_info_metadata);
     ir::Declaration& slot = scope.graph->declarations[scope.prefix + info.name()];
     declared.metadata.merge(slot.metadata);
     slot = std::move(declared);
@@ -185,9 +176,7 @@ class Reader {
     proto.clear_attribute();
 
     if (const auto* function = functions_.called_by(proto)) return inline_function(*function, node, scope);
-    // PopART imports only the domains of the main graph's nodes, and writes opset 11.
-    const auto opset = scope.opsets->find(node.domain);
-    node.opset = opset != scope.opsets->end() ? opset->second : node.domain.empty() ? 11 : 1;
+    node.opset = opset_of(node.domain, *scope.opsets);
     model_->opsets.emplace(node.domain, node.opset);
     node.origin = std::make_shared<ir::Origin>(std::move(origin));
     node.stream = ++node_count_;
@@ -196,6 +185,13 @@ class Reader {
     rest.clear_output();
     node.other_fields = rest.SerializeAsString();
     scope.graph->add_node(std::move(node));
+  }
+
+  int opset_of(const std::string& domain, const Opsets& imported) const {
+    if (const auto found = imported.find(domain); found != imported.end()) return found->second;
+    if (!domain.empty()) return 1;
+    require(dialect_.default_opset > 0, "the model imports no opset of ONNX's own domain");
+    return dialect_.default_opset;
   }
 
   /// Nothing, if it refers to an attribute that the function's caller left out.
@@ -282,6 +278,7 @@ class Reader {
   TensorSource source_;
   std::shared_ptr<ir::Model> model_ = std::make_shared<ir::Model>();
   Functions functions_;
+  TenonDialect dialect_ = {};
   uint64_t node_count_ = 0;
 };
 

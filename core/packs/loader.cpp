@@ -10,8 +10,10 @@
 #include <sstream>
 
 #include "core/packs/host.hpp"
+#include "tenon/packs.hpp"
 #include "tenon/support/files.hpp"
 #include "tenon/support/log.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {
@@ -69,6 +71,14 @@ void check_ops(LoadedPack& pack) {
   }
 }
 
+/// Judges what a pack's entry has registered.
+void accept(LoadedPack& pack, TenonStatus status) {
+  require(pack.refusal.empty(), pack.refusal);
+  check(status);
+  require(!pack.name.empty(), "it does not describe itself");
+  check_ops(pack);
+}
+
 void load(LoadedPack& pack) {
   check_whole(pack.file);
   // Lazy binding would end the process at the first use of a missing symbol.
@@ -81,11 +91,7 @@ void load(LoadedPack& pack) {
     fail(reason != nullptr ? reason : failure.message());
   }
   require(library.has("tenon_pack_entry"), "it does not export tenon_pack_entry");
-  const TenonStatus status = library.get<decltype(tenon_pack_entry)>("tenon_pack_entry")(&host(), &pack);
-  require(pack.refusal.empty(), pack.refusal);
-  check(status);
-  require(!pack.name.empty(), "it does not describe itself");
-  check_ops(pack);
+  accept(pack, library.get<decltype(tenon_pack_entry)>("tenon_pack_entry")(&host(), &pack));
 }
 
 const LoadedPack* load_once(const fs::path& file) {
@@ -107,11 +113,15 @@ const LoadedPack* load_once(const fs::path& file) {
 
 std::vector<fs::path> packaged_packs;
 
+std::mutex registered_mutex;
+/// The newest first. Sessions may use them until the process ends.
+auto& registered_packs = *new std::deque<std::unique_ptr<LoadedPack>>;
+
 fs::path library_folder() { return boost::dll::symbol_location(load_packs).parent_path(); }
 
-std::vector<fs::path> search_path(std::vector<fs::path> places) {
-  for (const fs::path& place : places)
-    require(fs::exists(place), "the plugin folder '", place.string(), "' does not exist");
+/// What every session searches.
+std::vector<fs::path> search_path() {
+  std::vector<fs::path> places;
   const char* variable = std::getenv("TENON_PLUGIN_PATH");
   std::istringstream entries(variable != nullptr ? variable : "");
   for (std::string entry; std::getline(entries, entry, ':');) places.emplace_back(entry);
@@ -120,26 +130,49 @@ std::vector<fs::path> search_path(std::vector<fs::path> places) {
   return places;
 }
 
+/// `place` is a folder or a file.
+void add_packs_in(const fs::path& place, std::vector<const LoadedPack*>& packs) {
+  std::error_code unreadable;
+  std::set<fs::path> files;
+  if (fs::is_regular_file(place, unreadable)) files.insert(place);
+  for (const fs::directory_entry& entry : fs::directory_iterator(place, unreadable)) {
+    if (entry.path().extension() == ".so") files.insert(entry.path());
+  }
+  for (const fs::path& file : files) {
+    const LoadedPack* pack = load_once(file);
+    if (std::find(packs.begin(), packs.end(), pack) == packs.end()) packs.push_back(pack);
+  }
+}
+
 }  // namespace
 
 fs::path installation_prefix() { return fs::canonical(library_folder()).parent_path(); }
 
 void set_packaged_packs(std::vector<fs::path> folders) { packaged_packs = std::move(folders); }
 
+void register_pack(const std::function<TenonStatus(const TenonHost*, TenonPack*)>& entry) {
+  auto pack = std::make_unique<LoadedPack>();
+  pack->file = "(in process)";
+  const TenonStatus status = entry(&host(), pack.get());
+  const auto place = [&] {
+    return pack->name.empty() ? "the pack is refused" : "the pack '" + pack->name + "' is refused";
+  };
+  within(place, [&] { accept(*pack, status); });
+  const std::lock_guard lock(registered_mutex);
+  registered_packs.push_front(std::move(pack));
+}
+
 std::vector<const LoadedPack*> load_packs(const std::vector<fs::path>& first) {
   std::vector<const LoadedPack*> packs;
-  for (const fs::path& place : search_path(first)) {
-    std::error_code unreadable;
-    std::set<fs::path> files;
-    if (fs::is_regular_file(place, unreadable)) files.insert(place);
-    for (const fs::directory_entry& entry : fs::directory_iterator(place, unreadable)) {
-      if (entry.path().extension() == ".so") files.insert(entry.path());
-    }
-    for (const fs::path& file : files) {
-      const LoadedPack* pack = load_once(file);
-      if (std::find(packs.begin(), packs.end(), pack) == packs.end()) packs.push_back(pack);
-    }
+  for (const fs::path& place : first) {
+    require(fs::exists(place), "the plugin folder '", place.string(), "' does not exist");
+    add_packs_in(place, packs);
   }
+  {
+    const std::lock_guard lock(registered_mutex);
+    for (const auto& pack : registered_packs) packs.push_back(pack.get());
+  }
+  for (const fs::path& place : search_path()) add_packs_in(place, packs);
   return packs;
 }
 

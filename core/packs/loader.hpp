@@ -8,14 +8,9 @@
 
 namespace tenon {
 
-/// The parent of libtenon.so's folder.
-std::filesystem::path installation_prefix();
-
-/// Names the folders of the packs that Python packages bring. No other thread may be loading packs.
-void set_packaged_packs(std::vector<std::filesystem::path> folders);
-
-/// The packs in `first`, TENON_PLUGIN_PATH, Python's packages and the installation, in that order, and by name within a
-/// folder. A file is loaded once per process and never unloaded. A broken one comes back with its refusal.
+/// The packs in `first`, those of register_pack(), and those in TENON_PLUGIN_PATH, Python's packages and the
+/// installation: in that order, and by name within a folder. A file is loaded once per process and never unloaded. A
+/// broken one comes back with its refusal.
 std::vector<const LoadedPack*> load_packs(const std::vector<std::filesystem::path>& first);
 
 }  // namespace tenon

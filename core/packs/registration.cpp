@@ -43,11 +43,17 @@ void describe_pack(TenonPack* handle, const char* name, const char* version, uin
 
 template <bool defines>
 TenonOp* start_op(TenonPack* pack, const char* domain, const char* op_type, int32_t since) {
-  return &unwrap(pack).ops.emplace_back(
-      OpEntry{{}, domain_name(domain), or_empty(op_type), since, &unwrap(pack), defines, unwrap(pack).name});
+  OpEntry& op = unwrap(pack).ops.emplace_back();
+  op.domain = domain_name(domain);
+  op.op_type = or_empty(op_type);
+  op.since = since;
+  op.pack = &unwrap(pack);
+  op.pack_name = op.pack->name;
+  op.defined = defines;
+  return &op;
 }
 
-template <std::vector<Parameter> OpEntry::*list>
+template <std::vector<Parameter> Schema::*list>
 void add_parameter(TenonOp* op, const TenonParameter* parameter) {
   record(*unwrap(op).pack, [&] {
     const auto given = READ_STRUCT(TenonParameter, parameter, replaced_by);

@@ -5,9 +5,9 @@
 
 #include <cstdlib>
 #include "core/packs/host.hpp"
-#include "core/run/profile.hpp"
 #include "core/support/sanitizer.hpp"
 #include "core/tensor/device.hpp"
+#include "tenon/profile.hpp"
 #include "tenon/support/interruption.hpp"
 #include "tenon/support/text.hpp"
 

@@ -1,4 +1,4 @@
-#include "core/session/inspect.hpp"
+#include "tenon/inspect.hpp"
 
 #include "core/packs/schema.hpp"
 #include "core/session/compilation.hpp"
@@ -54,5 +54,7 @@ Inspection inspect(const Model& model, const SessionOptions& options) {
   for (const ir::Output& output : source.outputs) found.outputs.push_back(report(output.name, output.value));
   return found;
 }
+
+std::vector<ValueInfo> inputs_of(const Model& model) { return declared_inputs(*model.ir().graph); }
 
 }  // namespace tenon

@@ -5,8 +5,12 @@
 #include <cmath>
 #include <unordered_set>
 
+#include "core/onnx/importers.hpp"
+#include "core/packs/schema.hpp"
 #include "core/session/compilation.hpp"
 #include "core/train/initial_values.hpp"
+#include "tenon/inspect.hpp"
+#include "tenon/support/log.hpp"
 #include "tenon/support/text.hpp"
 
 namespace tenon {
@@ -16,44 +20,13 @@ using ir::Graph;
 using ir::Node;
 using ir::Value;
 
-// What PyTorch's exporter says of an initializer, and of the graph.
-constexpr const char* kind_key = "pkg.torch.export.graph_signature.InputSpec.kind";
-constexpr const char* folded_key = "pkg.onnxscript.optimizer.folded_from";
-constexpr const char* signature_key = "pkg.torch.export.ExportedProgram.graph_signature";
-
-std::string lookup(const std::map<std::string, std::string>& metadata, const char* key) {
-  const auto found = metadata.find(key);
-  return found == metadata.end() ? "" : found->second;
-}
-
-std::string metadata_of(const Graph& source, const std::string& name, const char* key) {
-  const ir::Declaration* declared = source.declaration(name);
-  return declared != nullptr ? lookup(declared->metadata, key) : "";
-}
-
-/// The names in a list that Python printed: "['fc.weight', 'val_3']".
-std::vector<std::string> folded_from(const Graph& source, const std::string& name) {
-  const std::string list = metadata_of(source, name, folded_key);
-  std::vector<std::string> names;
-  for (size_t open = list.find('\''); open != std::string::npos;) {
-    const size_t close = list.find('\'', open + 1);
-    if (close == std::string::npos) break;
-    names.push_back(list.substr(open + 1, close - open - 1));
-    open = list.find('\'', close + 1);
+/// An initializer's own name, and its aliases.
+std::vector<std::string> names_for(const Graph& source, const std::string& name) {
+  std::vector<std::string> names = {name};
+  if (const auto found = source.aliases.find(name); found != source.aliases.end()) {
+    names.insert(names.end(), found->second.begin(), found->second.end());
   }
   return names;
-}
-
-bool exported_as_no_parameter(const Graph& source, const std::string& name) {
-  if (const std::string kind = metadata_of(source, name, kind_key); !kind.empty()) return kind != "PARAMETER";
-  const std::vector<std::string> parts = folded_from(source, name);
-  const std::string signature = lookup(source.metadata, signature_key);
-  // Without the signature, a parameter is what has a module's dotted name; the exporter's own values have none.
-  const auto is_parameter = [&](const std::string& part) {
-    return signature.empty() ? part.find('.') != std::string::npos
-                             : signature.find("PARAMETER target='" + part + "'") != std::string::npos;
-  };
-  return !metadata_of(source, name, folded_key).empty() && std::none_of(parts.begin(), parts.end(), is_parameter);
 }
 
 /// How values reach the loss through floats, and through what quantizers make of them.
@@ -115,13 +88,44 @@ bool holds_infinity(const Tensor& tensor) {
 }
 
 /// Empty for a weight.
-std::string why_no_weight(const Graph& source, const Reach& reach, const Value& value) {
+std::string why_no_weight(const Value& value, const Reach& reach, const ImportMarks& marks) {
   if (!reach.any(&value))
     return reach.as_setting.contains(&value) ? reach.as_setting.at(&value) : "it does not reach the loss";
   if (value.type.rank() == 0) return "it is a scalar";
-  if (exported_as_no_parameter(source, value.name)) return "the exporter marks it as no parameter";
+  if (marks.no_weight.contains(&value)) return marks.no_weight.at(&value);
   if (value.type.count() == 1 && !reach.as_operand.contains(&value)) return "it is one factor or exponent";
   return holds_infinity(value.type) ? "it is a mask that holds an infinity" : "";
+}
+
+bool is_named_in_full(const Graph& source, const Value& value, const std::vector<Setting>& patterns) {
+  const std::vector<std::string> names = names_for(source, value.name);
+  return std::ranges::any_of(patterns, [&](const Setting& each) { return std::ranges::count(names, each.text) > 0; });
+}
+
+/// Names the values through which a gradient now reaches a weight, though the producer let none pass.
+void warn_of_lost_stops(const Graph& source, const Registry& registry, const Reach& reach, const ImportMarks& marks,
+                        std::unordered_set<const Value*> trained) {
+  constexpr size_t most_named = 5;
+  std::vector<std::string> found;
+  for (const Node* node : source.nodes) {
+    const OpEntry& op = *registry.find(node->domain, node->op_type, node->opset);
+    bool depends = false;
+    for (size_t i = 0; i < node->inputs.size(); ++i) {
+      const bool is_read = i >= node->input_count || op.inputs.empty() || !op.input(i).has(TENON_PARAM_SHAPE_ONLY);
+      depends = depends || (is_read && trained.contains(node->inputs[i]));
+    }
+    for (const Value* output : node->outputs) {
+      if (!depends || !reach.any(output)) continue;
+      trained.insert(output);
+      const auto mark = marks.lost_gradient.find(output);
+      if (mark != marks.lost_gradient.end()) found.push_back(text("'", output->name, "', from ", mark->second));
+    }
+  }
+  if (found.empty()) return;
+  const std::string more = found.size() > most_named ? text("; and ", found.size() - most_named, " more") : "";
+  found.resize(std::min(found.size(), most_named));
+  log::warning(text("gradients pass values that seem to have had none before the export: ", join(found, "; "), more,
+                    ". List them under `stop_gradient`, or the weights before them under `freeze`"));
 }
 
 /// A text model has no room for weights, so it lists them as inputs.
@@ -141,9 +145,7 @@ void turn_inputs_into_weights(Graph& source, const Setting& init) {
 }  // namespace
 
 bool matches(const Graph& source, const std::string& pattern, const std::string& name) {
-  std::vector<std::string> names = folded_from(source, name);
-  names.push_back(name);
-  return std::any_of(names.begin(), names.end(), [&](const std::string& candidate) {
+  return std::ranges::any_of(names_for(source, name), [&](const std::string& candidate) {
     return candidate == pattern || fnmatch(pattern.c_str(), candidate.c_str(), 0) == 0;
   });
 }
@@ -151,24 +153,26 @@ bool matches(const Graph& source, const std::string& pattern, const std::string&
 std::vector<WeightInfo> prepare_weights(Graph& source, const Registry& registry,
                                         const std::vector<const Value*>& loss_sources, const TrainingOptions& options,
                                         uint64_t seed) {
+  const ImportMarks marks = apply_import_rules(source, registry);
   const size_t stored = source.initializers.size();
   turn_inputs_into_weights(source, options.init);
   Reach reach;
   reach.walk(source, registry, loss_sources);
 
+  const std::vector<Setting> trainable = options.trainable.as_list();
   std::vector<WeightInfo> infos;
   std::vector<std::pair<Value*, size_t>> weights;  // with their places in `infos`
-  std::vector<std::string> names;
   for (size_t i = 0; i < source.initializers.size(); ++i) {
     Value* value = source.initializers[i];
     if (!floats.contains(value->type.dtype())) continue;
-    const std::string reason = i < stored ? why_no_weight(source, reach, *value) : "";
-    if (reason.empty()) {
-      weights.emplace_back(value, infos.size());
-      names.push_back(value->name);
-    }
-    infos.push_back(
-        {describe_value(source, value->name, value->type), reason.empty(), reason.empty() ? "it is a weight" : reason});
+    const bool is_chosen = i >= stored || is_named_in_full(source, *value, trainable);
+    const std::string refusal = is_chosen ? "" : why_no_weight(*value, reach, marks);
+    if (refusal.empty()) weights.emplace_back(value, infos.size());
+    const std::vector<std::string> names = names_for(source, value->name);
+    infos.push_back({.value = describe_value(source, value->name, value->type),
+                     .trains = refusal.empty(),
+                     .reason = refusal.empty() ? "it is a weight" : refusal,
+                     .aliases = {names.begin() + 1, names.end()}});
   }
 
   const auto for_each_match = [&](const Setting& setting, const std::string& pattern, auto f) {
@@ -178,7 +182,14 @@ std::vector<WeightInfo> prepare_weights(Graph& source, const Registry& registry,
       f(*value, infos[index]);
       matched = true;
     }
-    if (!matched) setting.refuse("the pattern '" + pattern + "' matches no weight" + suggest(pattern, names));
+    if (matched) return;
+    std::vector<std::string> known;
+    for (const auto& [value, index] : weights) std::ranges::copy(names_for(source, value->name), back_inserter(known));
+    setting.refuse("the pattern '" + pattern + "' matches no weight" + suggest(pattern, known));
+  };
+  const auto decide = [](WeightInfo& info, bool trains, std::string reason) {
+    info.trains = trains;
+    info.reason = std::move(reason);
   };
   for (const Setting& entry : options.init.entries()) {
     for_each_match(entry, entry.key, [&](Value& value, WeightInfo&) {
@@ -186,20 +197,36 @@ std::vector<WeightInfo> prepare_weights(Graph& source, const Registry& registry,
     });
   }
   if (options.trainable) {
-    for (const auto& [value, index] : weights)
-      infos[index] = {infos[index].value, false, "no `trainable` pattern matches it"};
+    for (const auto& [value, index] : weights) decide(infos[index], false, "no `trainable` pattern matches it");
   }
-  for (const Setting& pattern : options.trainable.as_list()) {
+  for (const Setting& pattern : trainable) {
     for_each_match(pattern, pattern.as_string(), [&](Value&, WeightInfo& info) {
-      info = {info.value, true, "it matches the `trainable` pattern '" + pattern.text + "'"};
+      decide(info, true, "it matches the `trainable` pattern '" + pattern.text + "'");
     });
   }
   for (const Setting& pattern : options.freeze.as_list()) {
     for_each_match(pattern, pattern.as_string(), [&](Value&, WeightInfo& info) {
-      info = {info.value, false, "it matches the `freeze` pattern '" + pattern.text + "'"};
+      decide(info, false, "it matches the `freeze` pattern '" + pattern.text + "'");
     });
   }
+
+  std::unordered_set<const Value*> trained;
+  for (const auto& [value, index] : weights) {
+    if (infos[index].trains) trained.insert(value);
+  }
+  if (!marks.lost_gradient.empty()) warn_of_lost_stops(source, registry, reach, marks, std::move(trained));
   return infos;
+}
+
+std::vector<WeightInfo> judge_weights(const Model& model, const SessionOptions& options,
+                                      const TrainingOptions& training) {
+  const std::shared_ptr<Graph> source = ir::clone(*model.ir().graph);
+  const std::shared_ptr<const Registry> registry = Registry::discover(options.plugins, options.packs);
+  const std::string missing = describe_missing_ops(*source, *registry);
+  require(missing.empty(), missing);
+  std::vector<const Value*> outputs;
+  for (const ir::Output& output : source->outputs) outputs.push_back(output.value);
+  return prepare_weights(*source, *registry, outputs, training, options.seed);
 }
 
 }  // namespace tenon

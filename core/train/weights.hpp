@@ -9,12 +9,11 @@
 
 namespace tenon {
 
-/// Whether a glob pattern matches an initializer: by its own name, or by that of a parameter that the exporter folded
-/// into it.
+/// Whether a glob pattern matches an initializer, by its own name or an alias.
 bool matches(const ir::Graph& source, const std::string& pattern, const std::string& name);
 
-/// Applies `init` to a source graph, and judges each of its float initializers. `loss_sources` are the values that the
-/// loss reads. A pattern that matches nothing is an error.
+/// Applies the packs' import rules and `init` to a source graph, and judges each of its float initializers.
+/// `loss_sources` are the values that the loss reads. A pattern that matches nothing is an error.
 std::vector<WeightInfo> prepare_weights(ir::Graph& source, const Registry& registry,
                                         const std::vector<const ir::Value*>& loss_sources,
                                         const TrainingOptions& options, uint64_t seed);

@@ -3,7 +3,6 @@
 #include <cstring>
 #include <deque>
 
-#include "core/tensor/device.hpp"
 #include "frontend/check/compare.hpp"
 #include "frontend/data/formats.hpp"
 #include "tenon/support/text.hpp"
@@ -50,104 +49,71 @@ bool has_same_bytes(const Tensor& a, const Tensor& b) {
 }
 
 /// One node, whose inputs and outputs are copies that it can be given again.
-class Trial {
+class Watch {
  public:
-  Trial(const Program::Instruction& instruction, const std::vector<Tensor>& values)
-      : instruction_(instruction), node_(*instruction.node), values_(values) {}
+  Watch(const Trial& trial, size_t node, const std::vector<Tensor>& inputs)
+      : trial_(trial), number_(node), node_(trial.nodes[node]), inputs_(inputs) {}
 
-  /// As a plan would run it.
-  std::vector<Tensor> run_plainly() {
-    start();
-    if (!is_inferred_whole()) call_->run_alone();
-    return outputs_;
-  }
-
-  std::vector<Tensor> run_watched() {
-    const std::vector<Tensor> first = run_fenced(poisons[0]);
-    if (node_.has(TENON_OP_SIDE_EFFECT | TENON_OP_COLLECTIVE)) return first;
-    const std::vector<Alias> overwrites = call_->overwrites;
-    const std::vector<Tensor> second = run_fenced(poisons[1]);
+  std::vector<Tensor> run() {
+    const auto [first, in_place] = run_fenced(poisons[0]);
+    if ((node_.traits & (TENON_OP_SIDE_EFFECT | TENON_OP_COLLECTIVE)) != 0) return first;
+    const std::vector<Tensor> second = run_fenced(poisons[1]).outputs;
     for (size_t i = 0; i < first.size(); ++i) check_written(i, first[i].on(nullptr), second[i].on(nullptr));
     expect(first, second, "reads memory that it has not been given or has not written, or varies from run to run");
-    for (const Alias& alias : overwrites) {
-      if (!first[alias.output].has_shape() || first[alias.output].bytes() != inputs_[alias.input].bytes()) continue;
-      expect(first, run_fenced(poisons[0], &alias),
-             "is wrong when " + output_name(alias.output) + " takes the place of " + input_name(alias.input) +
-                 ", as may_overwrite allows");
+    for (const auto& [output, input] : in_place) {
+      if (!first[output].has_shape() || first[output].bytes() != inputs_[input].bytes()) continue;
+      expect(first, run_fenced(poisons[0], {output, input}).outputs,
+             text("is wrong when ", output_name(output), " takes the place of ", input_name(input),
+                  ", as may_overwrite allows"));
     }
     return first;
   }
 
  private:
+  /// An output that is made in the memory of an input.
+  struct InPlace {
+    int output;
+    int input;
+  };
+
   std::string input_name(size_t i) const {
     return i < node_.input_count ? "the input " + node_.op->input(i).name : "a captured value";
   }
   std::string output_name(size_t i) const { return "the output " + node_.op->output(i).name; }
 
   bool is_judged(size_t output) const {
-    return node_.outputs[output] != nullptr && !node_.op->output(output).has(TENON_PARAM_OPAQUE);
+    return node_.outputs[output] >= 0 && !node_.op->output(output).has(TENON_PARAM_OPAQUE);
   }
 
-  /// Makes the call, and runs the shape rule.
-  void start() {
-    inputs_.assign(node_.inputs.size(), {});
-    outputs_.assign(node_.outputs.size(), {});
-    std::vector<const Tensor*> operands(inputs_.size());
-    std::vector<Tensor*> results(outputs_.size());
-    for (size_t i = 0; i < inputs_.size(); ++i) {
-      if (node_.inputs[i] != nullptr) operands[i] = &(inputs_[i] = values_[instruction_.inputs[i]]);
-    }
-    for (size_t i = 0; i < outputs_.size(); ++i) {
-      if (node_.outputs[i] != nullptr) results[i] = &(outputs_[i] = without_shape(node_.outputs[i]->type));
-    }
-    call_ = std::make_unique<Call>(node_, operands, results);
-    call_->runtime = instruction_.runtime;
-    call_->run_key = &key_;
-    call_->infer();
-  }
-
-  /// Whether no kernel is needed: the shape rule gave the values, or was all that the node is for.
-  bool is_inferred_whole() const {
-    const auto is_known = [](const Tensor& output) { return output.has_value() || output.dtype() == DType::undefined; };
-    return node_.only_checks || (!outputs_.empty() && std::ranges::all_of(outputs_, is_known));
-  }
-
-  Tensor fence(const std::string& name, const Tensor& like, char poison) {
-    return fences_.emplace_back(name, Fenced(like, poison)).second.tensor;
-  }
-
-  std::vector<Tensor> run_fenced(char poison, const Alias* in_place = nullptr) {
-    start();
-    if (is_inferred_whole()) return outputs_;
-    fences_.clear();
-    for (size_t i = 0; i < inputs_.size(); ++i) {
-      if (node_.reads(i))
-        inputs_[i] = inputs_[i].has_shape() ? fence(input_name(i), inputs_[i], poison) : inputs_[i].clone();
-    }
-    for (int i = 0; i < call_->output_count; ++i) call_->fixed[i] = outputs_[i].has_shape();
-    if (!call_->outputs_are_empty()) call_->prepare();
-    call_->allocator = [&](int output, const Tensor& type) {
-      return fence(output >= 0 ? output_name(output) : "its scratch memory", Tensor::of_type(*type.abi()), poison);
+  Trial::Results run_fenced(char poison, InPlace in_place = {-1, -1}) const {
+    std::deque<std::pair<std::string, Fenced>> fences;
+    const auto fence = [&](const std::string& name, const Tensor& like) {
+      return fences.emplace_back(name, Fenced(like, poison)).second.tensor;
     };
-    for (int i = 0; i < call_->output_count; ++i) {
-      if (call_->fixed[i]) outputs_[i] = call_->allocate(i, outputs_[i]);
+    std::vector<Tensor> copies = inputs_;
+    for (size_t i = 0; i < copies.size(); ++i) {
+      if (node_.is_read[i]) copies[i] = copies[i].has_shape() ? fence(input_name(i), copies[i]) : copies[i].clone();
     }
-    if (in_place != nullptr) outputs_[in_place->output].bind(inputs_[in_place->input], 0);
+    const auto allocate = [&](int output, const Tensor& type) {
+      if (output < 0) return fence("its scratch memory", Tensor::of_type(*type.abi()));
+      if (output == in_place.output) return copies[in_place.input].view(type.dtype(), type.shape());
+      return fence(output_name(output), Tensor::of_type(*type.abi()));
+    };
+    Trial::Results results;
     try {
-      call_->run_alone();
-      if (Device* device = instruction_.runtime->device) device->synchronize();
-    } catch (const Error& error) {
-      if (call_->contradicted) throw Fault(text("disagrees with the shape rule: ", error.what()));
-      throw;
+      results = trial_.run_node(number_, copies, allocate);
+    } catch (const Trial::Contradiction& error) {
+      throw Fault(text("disagrees with the shape rule: ", error.what()));
     }
 
-    for (const auto& [name, fenced] : fences_) fenced.check_margins(name);
-    for (int i = 0; i < std::ssize(inputs_); ++i) {
-      if (!node_.reads(i) || (in_place != nullptr && in_place->input == i)) continue;
-      if (!has_same_bytes(inputs_[i], values_[instruction_.inputs[i]])) throw Fault("writes into " + input_name(i));
+    for (const auto& [name, fenced] : fences) fenced.check_margins(name);
+    for (int i = 0; i < std::ssize(copies); ++i) {
+      if (!node_.is_read[i] || i == in_place.input) continue;
+      if (!has_same_bytes(copies[i], inputs_[i])) throw Fault("writes into " + input_name(i));
     }
-    std::vector<Tensor> results = outputs_;
-    for (Tensor& result : results) result = result.has_shape() ? result.clone() : result;
+    for (Tensor& output : results.outputs) {
+      if (output.has_shape()) output = output.clone();
+    }
     return results;
   }
 
@@ -174,21 +140,19 @@ class Trial {
     }
   }
 
-  const Program::Instruction& instruction_;
-  const ir::Node& node_;
-  const std::vector<Tensor>& values_;
-  uint64_t key_ = 0;
-  std::vector<Tensor> inputs_;
-  std::vector<Tensor> outputs_;
-  std::unique_ptr<Call> call_;
-  std::deque<std::pair<std::string, Fenced>> fences_;
+  const Trial& trial_;
+  size_t number_;
+  const Trial::Node& node_;
+  const std::vector<Tensor>& inputs_;
 };
 
 /// What the shape rules said before the sizes were known, where equal symbols stand for equal sizes.
 class Promises {
  public:
   bool hold_for(const Tensor& inferred, const Tensor& found) {
-    if (!is_compatible(found, inferred)) return false;
+    if (found.is_none()) return inferred.is_optional() || inferred.is_none();
+    if (found.dtype() != inferred.dtype() || found.is_sequence() != inferred.is_sequence()) return false;
+    if (found.rank() >= 0 && inferred.rank() >= 0 && differs(found.dims(), inferred.dims())) return false;
     for (int axis = 0; found.has_shape() && axis < inferred.rank(); ++axis) {
       const int64_t symbol = inferred.shape()[axis];
       if (symbol < TENON_UNKNOWN && sizes_.emplace(symbol, found.shape()[axis]).first->second != found.shape()[axis])
@@ -203,39 +167,43 @@ class Promises {
 
 }  // namespace
 
-std::vector<Tensor> run_guarded(const Program& program, const std::vector<Tensor>& feeds, const LoadedPack& pack,
+std::vector<Tensor> run_guarded(const Trial& trial, const std::vector<Tensor>& feeds, const std::string& pack,
                                 const KernelObserver& has_run) {
-  std::vector<Tensor> values = feeds;
-  for (size_t v = feeds.size(); v < program.values.size(); ++v) values.push_back(program.values[v]->type);
+  std::vector<Tensor> values = trial.values;
+  std::ranges::copy(feeds, values.begin());
   Promises promises;
-  for (size_t v = 0; v < feeds.size(); ++v) promises.hold_for(program.values[v]->type, feeds[v]);
+  for (size_t v = 0; v < feeds.size(); ++v) promises.hold_for(trial.values[v], feeds[v]);
+  const auto tensors_of = [&](const std::vector<int>& numbers) {
+    std::vector<Tensor> tensors;
+    for (const int v : numbers) tensors.push_back(v >= 0 ? values[v] : Tensor());
+    return tensors;
+  };
 
-  for (const Program::Instruction& instruction : program.instructions) {
-    const ir::Node& node = *instruction.node;
-    const KernelEntry& kernel = *instruction.runtime->kernel;
-    const std::string op = qualified(node.domain, node.op_type);
-    const bool is_watched = kernel.pack == &pack && !node.only_checks;
-    Trial trial(instruction, values);
+  for (size_t n = 0; n < trial.nodes.size(); ++n) {
+    const Trial::Node& node = trial.nodes[n];
+    const std::string op = node.op->name();
+    const bool is_watched = node.kernel.pack == pack && !node.only_checks;
+    const std::vector<Tensor> inputs = tensors_of(node.inputs);
+    const auto run = [&] { return is_watched ? Watch(trial, n, inputs).run() : trial.run_node(n, inputs).outputs; };
     std::vector<Tensor> results;
     try {
-      results = within([&] { return op; }, [&] { return is_watched ? trial.run_watched() : trial.run_plainly(); });
+      results = within([&] { return op; }, run);
     } catch (const Fault& fault) {
-      throw Fault(text("the ", kernel.device, " kernel of ", op, " ", fault.what()));
+      throw Fault(text("the ", node.kernel.device, " kernel of ", op, " ", fault.what()));
     }
-    if (is_watched) has_run(*node.op, kernel);
+    if (is_watched) has_run(*node.op, node.kernel);
     for (size_t i = 0; i < results.size(); ++i) {
-      if (node.outputs[i] == nullptr) continue;
-      if (!promises.hold_for(node.outputs[i]->type, results[i])) {
-        throw Fault(text("the shape rule of ", op, ", given sizes that are not known yet, infers ",
-                         node.outputs[i]->type, " for the output ", node.op->output(i).name,
-                         ", or a wrong equality of sizes; it is ", results[i]));
+      const int v = node.outputs[i];
+      if (v < 0) continue;
+      if (!promises.hold_for(trial.values[v], results[i])) {
+        throw Fault(text("the shape rule of ", op, ", given sizes that are not known yet, infers ", trial.values[v],
+                         " for the output ", node.op->output(i).name, ", or a wrong equality of sizes; it is ",
+                         results[i]));
       }
-      values[instruction.outputs[i]] = results[i];
+      values[v] = results[i];
     }
   }
-  std::vector<Tensor> outputs;
-  for (const int v : program.outputs) outputs.push_back(values[v]);
-  return outputs;
+  return tensors_of(trial.outputs);
 }
 
 }  // namespace tenon::checking

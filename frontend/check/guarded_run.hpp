@@ -1,10 +1,10 @@
-// Running a program node by node, with one pack's kernels under watch.
+// Running a trial node by node, with one pack's kernels under watch.
 #pragma once
 
 #include <functional>
 #include <stdexcept>
 
-#include "core/run/program.hpp"
+#include "tenon/trial.hpp"
 
 namespace tenon::checking {
 
@@ -23,12 +23,12 @@ auto or_fault(const std::string& what, F f) {
   }
 }
 
-using KernelObserver = std::function<void(const OpEntry&, const KernelEntry&)>;
+using KernelObserver = std::function<void(const Schema&, const KernelInfo&)>;
 
-/// Gives the program's outputs. It is a Fault if a kernel of `pack` writes outside its outputs and scratch, leaves an
+/// Gives the trial's outputs. It is a Fault if a kernel of `pack` writes outside its outputs and scratch, leaves an
 /// element unwritten, reads what it has not been given, or is wrong in the place of an input that it may overwrite; or
 /// if a result is not as the shape rules said.
-std::vector<Tensor> run_guarded(const Program& program, const std::vector<Tensor>& feeds, const LoadedPack& pack,
+std::vector<Tensor> run_guarded(const Trial& trial, const std::vector<Tensor>& feeds, const std::string& pack,
                                 const KernelObserver& has_run);
 
 }  // namespace tenon::checking

@@ -2,14 +2,12 @@
 
 #include <cmath>
 #include <optional>
+#include <set>
 
-#include "core/compile/differentiate.hpp"
-#include "core/compile/rewrite.hpp"
-#include "core/session/compilation.hpp"
-#include "core/tensor/device.hpp"
 #include "frontend/check/compare.hpp"
 #include "frontend/check/guarded_run.hpp"
 #include "frontend/check/slopes.hpp"
+#include "tenon/inspect.hpp"
 #include "tenon/support/threads.hpp"
 
 namespace tenon::checking {
@@ -36,6 +34,11 @@ struct Scope {
   bool slopes;
 };
 
+struct Compiled {
+  Trial trial;
+  std::vector<Tensor> feeds;
+};
+
 bool is_finite(const Tensor& tensor) {
   if (!tensor.has_shape() || !floats.contains(tensor.dtype())) return true;
   return std::ranges::all_of(tensor.to_vector<double>(), [](double element) { return std::isfinite(element); });
@@ -43,20 +46,19 @@ bool is_finite(const Tensor& tensor) {
 
 class SampleCheck {
  public:
-  SampleCheck(const Subject& subject, const OpEntry& op, Sample sample, Findings& findings)
+  SampleCheck(const Subject& subject, const OpInfo& op, Sample sample, Findings& findings)
       : subject_(subject), op_(op), sample_(std::move(sample)), findings_(findings) {}
 
   /// An Error if the op refuses the sample. False if a result is not finite.
   bool run_forward() {
     // An expansion can refuse only the sizes that it knows.
-    std::vector<Tensor> feeds;
-    const std::shared_ptr<Program> fixed = compile(subject_.on_cpu, {.fixed = true}, feeds);
-    for (const ir::Value* value : fixed->values) {
-      require(!value->type.has_shape() || value->type.count() <= most_elements_made, "it makes ", value->type,
+    const Compiled fixed = compile(subject_.on_cpu, {.fixed = true});
+    for (const Tensor& type : fixed.trial.values) {
+      require(!type.has_shape() || type.count() <= most_elements_made, "it makes ", type,
               ", which is too large to check");
     }
     try {
-      compile(subject_.on_cpu, {}, feeds);
+      compile(subject_.on_cpu, {});
     } catch (const Error&) {
       needs_sizes_ = true;
     }
@@ -84,82 +86,52 @@ class SampleCheck {
     return x.has_shape() && (DType::float32 | DType::float64).contains(x.dtype()) && !sample_.is_setting[input];
   }
 
-  void note_rule(const OpEntry& op, const Callback<TenonRule>& rule) {
-    if (&rule == &op.rules[TENON_RULE_GRADIENT]) gradient_rules_.insert(rule_part(op, TENON_RULE_GRADIENT));
-    if (&rule == &op.rules[TENON_RULE_EXPANSION]) applied_.insert(rule_part(op, TENON_RULE_EXPANSION));
-    for (const RewriteEntry& rewrite : subject_.pack.rewrites) {
-      if (&rule == &rewrite.rule) applied_.insert(rewrite_part(rewrite));
-      is_rewritten_ = is_rewritten_ || &rule == &rewrite.rule;
-    }
-  }
-
-  /// Also gives the program's feeds.
-  std::shared_ptr<Program> compile(Context context, const Way& way, std::vector<Tensor>& feeds) {
-    applied_.clear();
-    is_rewritten_ = false;
-    const std::shared_ptr<ir::Graph> source = ir::clone(*sample_.graph);
+  Compiled compile(const Workbench& bench, const Way& way) {
+    TrialOptions options{.optimize = way.optimize, .expand = way.expand ? &op_ : nullptr};
+    std::vector<Tensor> feeds;
     for (size_t i = 0; i < sample_.inputs.size(); ++i) {
       const Tensor& given = sample_.inputs[i];
       const bool is_weight = way.optimize && !way.backward && i > 0 && given.has_shape();
-      if ((way.fixed || way.optimize || needs_sizes_) && given.has_shape())
-        source->inputs[i]->type = is_weight ? given : Tensor::of_type(*given.abi());
+      const bool has_sizes = (way.fixed || way.optimize || needs_sizes_) && given.has_shape();
+      options.inputs.push_back(is_weight ? given : has_sizes ? Tensor::of_type(*given.abi()) : Tensor());
       if (!is_weight) feeds.push_back(given);
+      if (way.backward && has_gradient(i)) options.wrt.push_back(i);
     }
-    context.optimize = way.optimize;
-    context.observer = [this](const ir::Node& node, const Callback<TenonRule>& rule) { note_rule(*node.op, rule); };
-    Compilation compilation(*source, std::move(context));
-    Emitter& emitter = compilation.emitter;
-    compilation.context.make_variable = [&](const char* name, const Tensor& type, double fill) {
-      require(type.has_shape() || !sample_.inputs.empty(), "its state has no fixed shape");
-      return emitter.constant(
-          Tensor::filled(type.dtype(), type.has_shape() ? type.shape() : sample_.inputs[0].shape(), fill), name);
-    };
-    compilation.lower();
-    Values results;
-    for (const ir::Output& output : source->outputs)
-      results.push_back(emitter.resolve(output.value, compilation.bindings));
-    if (way.backward) results = emit_gradients(emitter, results, feeds);
-    for (ir::Value* result : results) compilation.graph->add_output("", ir::current(result));
-    for (ir::Node* node : std::vector(compilation.graph->nodes)) {
-      if (way.expand && node->op == &op_) emitter.expand_in_place(*node);
+    if (way.backward) {
+      options.seeds = seeds_;
+      std::ranges::copy_if(seeds_, std::back_inserter(feeds), &Tensor::raw);
     }
-    return compilation.finish();
+    if (!sample_.inputs.empty()) options.state_shape = sample_.inputs[0].shape();
+    return {bench.compile(sample_.model, options), feeds};
   }
 
-  Values emit_gradients(Emitter& emitter, const Values& ys, std::vector<Tensor>& feeds) const {
-    Values xs;
-    for (size_t i = 0; i < sample_.inputs.size(); ++i) {
-      if (has_gradient(i)) xs.push_back(emitter.graph().inputs[i]);
-    }
-    Values y_gradients(ys.size());
-    for (size_t k = 0; k < ys.size(); ++k) {
-      if (seeds_[k].raw() == nullptr) continue;
-      y_gradients[k] = emitter.input("", ys[k]->type.rank() >= 0 ? ys[k]->type : seeds_[k]);
-      feeds.push_back(seeds_[k]);
-    }
-    Values gradients = differentiate(emitter, ys, y_gradients, xs);
-    for (size_t i = 0; i < xs.size(); ++i) {
-      if (gradients[i] == nullptr) gradients[i] = zeros_like(emitter, xs[i]);
-    }
-    return gradients;
-  }
-
-  Results run(const Context& context, const Way& way) {
+  Results run(const Workbench& bench, const Way& way) {
     const ThreadScope threads(way.threads);
-    std::vector<Tensor> feeds;
-    const std::shared_ptr<Program> program = compile(context, way, feeds);
-    return run(*program, feeds);
+    return run(compile(bench, way));
   }
 
-  Results run(const Program& program, const std::vector<Tensor>& feeds) {
-    const auto has_run = [&](const OpEntry& op, const KernelEntry& kernel) {
+  Results run(const Compiled& compiled) {
+    const auto has_run = [&](const Schema& op, const KernelInfo& kernel) {
       findings_.checked(kernel_part(op, kernel));
       has_run_kernel = true;
     };
-    Results results = run_guarded(program, feeds, subject_.pack, has_run);
-    for (const std::string& part : applied_) findings_.checked(part);
+    Results results = run_guarded(compiled.trial, compiled.feeds, subject_.pack.name, has_run);
+    for (const Trial::Rule& rule : compiled.trial.rules) {
+      if (rule.kind == Trial::Rule::Kind::gradient) gradient_rules_.insert(gradient_part(*rule.op));
+      if (rule.kind == Trial::Rule::Kind::expansion) findings_.checked(expansion_part(*rule.op));
+      if (is_own_rewrite(rule)) findings_.checked(rewrite_part(rule.name));
+    }
     for (Tensor& result : results) result = result.on(nullptr);
     return results;
+  }
+
+  bool is_own_rewrite(const Trial::Rule& rule) const {
+    return rule.kind == Trial::Rule::Kind::rewrite && rule.pack == subject_.pack.name;
+  }
+
+  bool involves_pack(const Trial& trial) const {
+    return std::ranges::any_of(trial.rules, [&](const Trial::Rule& rule) { return is_own_rewrite(rule); }) ||
+           std::ranges::any_of(trial.nodes, [&](const auto& node) { return node.kernel.pack == subject_.pack.name; });
   }
 
   void expect(const Results& wanted, const Way& way, const std::string& how,
@@ -179,11 +151,11 @@ class SampleCheck {
            [&] { return run(subject_.on_cpu, {.backward = plain.backward, .optimize = true, .threads = 2}); });
     // Two ways to draw random numbers need not agree.
     if (plain.backward || op_.has(TENON_OP_RANDOM)) return;
-    if (op_.pack != &subject_.pack) {
+    if (op_.pack_name != subject_.pack.name) {
       if (const auto other = attempt(subject_.without_pack, plain))
         expect(*other, plain, "as without this pack", [&] { return wanted; });
     }
-    if (op_.rules[TENON_RULE_EXPANSION].pack == &subject_.pack) {
+    if (op_.expansion_pack == subject_.pack.name) {
       // An expansion need not cover all that a kernel does.
       if (const auto expanded = attempt(subject_.on_cpu, {.expand = true})) {
         expect(wanted, plain, "from the expansion as from the kernel", [&] { return *expanded; });
@@ -191,25 +163,21 @@ class SampleCheck {
     }
   }
 
-  std::optional<Results> attempt(const Context& context, const Way& way) {
+  std::optional<Results> attempt(const Workbench& bench, const Way& way) {
     try {
-      return run(context, way);
+      return run(bench, way);
     } catch (const Error&) {
       return std::nullopt;
     }
   }
 
   void check_on_devices(const Way& plain, const Results& wanted) {
-    for (const Context& context : subject_.on_devices) {
+    for (const Workbench& bench : subject_.on_devices) {
       for (const Way& way : {plain, Way{.backward = plain.backward, .optimize = true}}) {
-        expect(wanted, way, "on " + context.device + " as on the CPU", [&] {
-          std::vector<Tensor> feeds;
-          const std::shared_ptr<Program> program = compile(context, way, feeds);
-          const auto is_watched = [&](const Program::Instruction& step) {
-            return step.runtime->kernel->pack == &subject_.pack;
-          };
-          if (!is_rewritten_ && std::ranges::none_of(program->instructions, is_watched)) return wanted;
-          Results results = run(*program, feeds);
+        expect(wanted, way, "on " + bench.device() + " as on the CPU", [&] {
+          const Compiled compiled = compile(bench, way);
+          if (!involves_pack(compiled.trial)) return wanted;
+          Results results = run(compiled);
           // A device's random numbers are its own.
           return op_.has(TENON_OP_RANDOM) ? wanted : results;
         });
@@ -226,36 +194,33 @@ class SampleCheck {
     bool has_input = false;
     for (size_t i = 0; i < sample_.inputs.size(); ++i) has_input = has_input || has_gradient(i);
     if (!has_input || std::ranges::none_of(seeds_, &Tensor::raw)) return std::nullopt;
-    if (!scope.cpu || op_.rules[TENON_RULE_GRADIENT].pack != &subject_.pack)
-      return attempt(subject_.on_cpu, {.backward = true});
+    if (!scope.cpu || op_.gradient_pack != subject_.pack.name) return attempt(subject_.on_cpu, {.backward = true});
     return or_fault("the gradient fails", [&] { return run(subject_.on_cpu, {.backward = true}); });
   }
 
   void check_gradients(const Results& gradients) {
     if (op_.has(TENON_OP_SURROGATE_GRADIENT)) return;
-    std::vector<Tensor> feeds;
-    const std::shared_ptr<Program> program = compile(subject_.on_cpu, {}, feeds);
+    const Compiled forward = compile(subject_.on_cpu, {});
+    const std::vector<ValueInfo> declared = inputs_of(sample_.model);
     auto gradient = gradients.begin();
-    for (size_t i = 0; i < feeds.size(); ++i) {
+    for (size_t i = 0; i < forward.feeds.size(); ++i) {
       if (!has_gradient(i)) continue;
       const Function f = [&](const Tensor& x) {
-        std::vector<const Tensor*> given;
-        for (const Tensor& feed : feeds) given.push_back(&feed == &feeds[i] ? &x : &feed);
-        return program->run(given, 0);
+        std::vector<Tensor> feeds = forward.feeds;
+        feeds[i] = x;
+        return forward.trial.run(feeds);
       };
-      if (check_slopes(sample_.graph->inputs[i]->name, f, feeds[i], seeds_, *gradient++, random_)) {
+      if (check_slopes(declared[i].name, f, forward.feeds[i], seeds_, *gradient++, random_)) {
         for (const std::string& part : gradient_rules_) findings_.checked(part);
       }
     }
   }
 
   const Subject& subject_;
-  const OpEntry& op_;
+  const OpInfo& op_;
   Sample sample_;
   Findings& findings_;
   Random random_;
-  std::set<std::string> applied_;  ///< the expansions and rewrites of the last compilation
-  bool is_rewritten_ = false;      ///< by the pack, in the last compilation
   std::set<std::string> gradient_rules_;
   bool needs_sizes_ = false;  ///< the op refuses a model that leaves them open
   Results outputs_;
@@ -268,7 +233,7 @@ struct Outcome {
 };
 
 /// Checks the first of the alternatives that the op takes with finite results, for each type.
-Outcome check_example(const Subject& subject, const OpEntry& op, const std::vector<std::string>& alternatives,
+Outcome check_example(const Subject& subject, const OpInfo& op, const std::vector<std::string>& alternatives,
                       Scope scope, Findings& findings) {
   std::set<std::string> tried;
   std::string refusal;
@@ -299,23 +264,21 @@ Outcome check_example(const Subject& subject, const OpEntry& op, const std::vect
 
 }  // namespace
 
-std::string versioned_name(const OpEntry& op) { return text(qualified(op.domain, op.op_type), "-", op.since); }
+std::string versioned_name(const Schema& op) { return text(op.name(), "-", op.since); }
 
-std::string kernel_part(const OpEntry& op, const KernelEntry& kernel) {
+std::string kernel_part(const Schema& op, const KernelInfo& kernel) {
   return text(versioned_name(op), ": the ", kernel.device, " kernel for ",
               (kernel.types.mask & any_type.mask) == any_type.mask ? "any type" : to_text(kernel.types));
 }
 
-std::string rule_part(const OpEntry& op, int kind) {
-  return versioned_name(op) + (kind == TENON_RULE_GRADIENT ? ": the gradient" : ": the expansion");
-}
+std::string gradient_part(const Schema& op) { return versioned_name(op) + ": the gradient"; }
+std::string expansion_part(const Schema& op) { return versioned_name(op) + ": the expansion"; }
+std::string rewrite_part(const std::string& name) { return "the rewrite '" + name + "'"; }
 
-std::string rewrite_part(const RewriteEntry& rewrite) { return "the rewrite '" + rewrite.name + "'"; }
-
-void check_op(const Subject& subject, const OpEntry& op, bool devices_only, Findings& findings) {
+void check_op(const Subject& subject, const OpInfo& op, bool devices_only, Findings& findings) {
   std::vector<std::vector<std::string>> guesses = guess_examples(op, false);
   // What suits one version of an op may suit the others.
-  for (const auto& [since, version] : subject.on_cpu.registry->ops().at(qualified(op.domain, op.op_type))) {
+  for (const auto& [since, version] : subject.catalog.ops.at(op.name())) {
     for (const std::string& example : version.examples) {
       if (&version != &op && !example.starts_with('(')) guesses.push_back({example});
     }

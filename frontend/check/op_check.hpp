@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "core/compile/emitter.hpp"
+#include "tenon/trial.hpp"
 
 namespace tenon::checking {
 
@@ -21,20 +21,22 @@ class Findings {
 
 /// The pack, and the settings of the sessions in which it is tried.
 struct Subject {
-  const LoadedPack& pack;
-  Context on_cpu;
-  Context without_pack;
-  std::vector<Context> on_devices;  ///< that it has kernels for, and that are present
+  const PackInfo& pack;
+  const Catalog& catalog;
+  Workbench on_cpu;
+  Workbench without_pack;
+  std::vector<Workbench> on_devices;  ///< that it has kernels for, and that are present
 };
 
 /// "com.acme.Cube-1"
-std::string versioned_name(const OpEntry& op);
-std::string kernel_part(const OpEntry& op, const KernelEntry& kernel);
-std::string rule_part(const OpEntry& op, int kind);
-std::string rewrite_part(const RewriteEntry& rewrite);
+std::string versioned_name(const Schema& op);
+std::string kernel_part(const Schema& op, const KernelInfo& kernel);
+std::string gradient_part(const Schema& op);
+std::string expansion_part(const Schema& op);
+std::string rewrite_part(const std::string& name);
 
 /// Runs the op's examples, and those that its schema suggests, through every check that applies. For an op to which
 /// the pack gives nothing itself, that is only the pack's devices, on which the op's gradient or expansion may run.
-void check_op(const Subject& subject, const OpEntry& op, bool devices_only, Findings& findings);
+void check_op(const Subject& subject, const OpInfo& op, bool devices_only, Findings& findings);
 
 }  // namespace tenon::checking

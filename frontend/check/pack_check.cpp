@@ -7,7 +7,6 @@
 #include <cstdio>
 #include <cstring>
 
-#include "core/session/compilation.hpp"
 #include "frontend/check/exports.hpp"
 #include "frontend/check/op_check.hpp"
 #include "tenon/support/files.hpp"
@@ -49,21 +48,18 @@ class Child : public Findings {
   void run(const std::filesystem::path& file, const SessionOptions& options, size_t first) {
     alarm(seconds_);
     trying("loading it");
-    const auto everything = Registry::discover(options.plugins, {});
-    const LoadedPack& pack = *everything->packs().front();
+    const Catalog catalog = list_packs(options);
+    const PackInfo& pack = catalog.packs.front();
     require(pack.refusal.empty(), pack.refusal);
     write(Record::pack, text(pack.name, " ", pack.version, ", for version ", TENON_ABI_MAJOR, ".", pack.needed_minor,
                              " of the pack interface"));
     if (first == 0) check_exports(file);
 
-    Subject subject{pack, make_context(options), make_context(options)};
-    std::vector<const LoadedPack*> others = everything->packs();
-    others.erase(others.begin());
-    subject.without_pack.registry = std::make_shared<Registry>(others, PackChoices());
-    const std::set<const OpEntry*> own = list_parts(subject, options, first == 0);
+    Subject subject{pack, catalog, Workbench(options), Workbench(options, pack.name)};
+    const std::set<const OpInfo*> own = list_parts(subject, options, first == 0);
     ignore_grains();
     size_t number = 0;
-    for (const auto& [name, versions] : subject.on_cpu.registry->ops()) {
+    for (const auto& [name, versions] : catalog.ops) {
       for (const auto& [since, op] : versions) {
         const bool may_reach_device = !subject.on_devices.empty() && since == versions.rbegin()->first;
         if (number++ < first || !(own.contains(&op) || may_reach_device)) continue;
@@ -105,23 +101,23 @@ class Child : public Findings {
   }
 
   /// Opens the devices that the pack has kernels for, and gives the ops that it has CPU code or examples for.
-  std::set<const OpEntry*> list_parts(Subject& subject, SessionOptions options, bool is_first) {
-    const LoadedPack& pack = subject.pack;
+  std::set<const OpInfo*> list_parts(Subject& subject, SessionOptions options, bool is_first) {
+    const PackInfo& pack = subject.pack;
     const std::string needs_example = "no input that was tried reaches it; add an example";
     std::map<std::string, std::string> reasons = {{"cpu", needs_example}};
-    std::set<const OpEntry*> own;
-    for (const OpEntry& given : pack.ops) {
-      const OpEntry* op = subject.on_cpu.registry->find(given.domain, given.op_type, given.since);
+    std::set<const OpInfo*> own;
+    for (const OpInfo& given : pack.ops) {
+      const OpInfo* op = subject.catalog.find(given.name(), given.since);
       if (op == nullptr) {
         if (is_first) fault(text("it extends ", versioned_name(given), ", which no pack defines"));
         continue;
       }
-      if (given.defined || !given.examples.empty()) own.insert(op);
-      for (const KernelEntry& kernel : given.kernels) {
+      if (given.is_defined || !given.examples.empty()) own.insert(op);
+      for (const KernelInfo& kernel : given.kernels) {
         if (reasons.emplace(kernel.device, needs_example).second) {
           try {
             options.device = kernel.device;
-            subject.on_devices.push_back(make_context(options));
+            subject.on_devices.emplace_back(options);
           } catch (const Error& error) {
             reasons[kernel.device] = error.what();
           }
@@ -130,15 +126,14 @@ class Child : public Findings {
         const bool is_present = reasons[kernel.device] == needs_example;
         has_part(is_present ? kernel_part(*op, kernel) : "the kernels for " + kernel.device, reasons[kernel.device]);
       }
-      for (const int kind : {TENON_RULE_GRADIENT, TENON_RULE_EXPANSION}) {
-        if (!given.rules[kind]) continue;
-        const bool is_surrogate = kind == TENON_RULE_GRADIENT && op->has(TENON_OP_SURROGATE_GRADIENT);
-        has_part(rule_part(*op, kind), is_surrogate ? "it is a surrogate" : needs_example);
-        own.insert(op);
-      }
+      const bool is_surrogate = op->has(TENON_OP_SURROGATE_GRADIENT);
+      if (!given.gradient_pack.empty())
+        has_part(gradient_part(*op), is_surrogate ? "it is a surrogate" : needs_example);
+      if (!given.expansion_pack.empty()) has_part(expansion_part(*op), needs_example);
+      if (!given.gradient_pack.empty() || !given.expansion_pack.empty()) own.insert(op);
     }
-    for (const RewriteEntry& rewrite : pack.rewrites) has_part(rewrite_part(rewrite), needs_example);
-    for (const auto& [name, table] : pack.services)
+    for (const std::string& name : pack.rewrites) has_part(rewrite_part(name), needs_example);
+    for (const std::string& name : pack.services)
       has_part("the service '" + name + "'", "only its users know what it means");
     return own;
   }

@@ -4,7 +4,8 @@
 #include <cmath>
 #include <optional>
 
-#include "tenon/model.hpp"
+#include "tenon/inspect.hpp"
+#include "tenon/trial.hpp"
 
 namespace tenon::checking {
 namespace {
@@ -58,12 +59,12 @@ class Cursor {
   std::string_view rest_;
 };
 
-bool picks_kernel(const OpEntry& op, const Parameter& parameter) {
+bool picks_kernel(const OpInfo& op, const Parameter& parameter) {
   return op.type_variables.empty() ? &parameter == op.inputs.data()
                                    : parameter.type_variable == op.type_variables[0].first;
 }
 
-DType default_type(const OpEntry& op, const Parameter& parameter, DType tried) {
+DType default_type(const OpInfo& op, const Parameter& parameter, DType tried) {
   const bool follows = picks_kernel(op, parameter) || floats.contains(tried);
   for (const DType dtype : {follows ? tried : DType::float32, DType::float32, DType::int64}) {
     if (parameter.types.contains(dtype)) return dtype;
@@ -72,29 +73,30 @@ DType default_type(const OpEntry& op, const Parameter& parameter, DType tried) {
 }
 
 /// A model in ONNX's text syntax, which may use the op's domain.
-std::shared_ptr<ir::Graph> parse_graph(const OpEntry& op, const std::string& graph) {
+Model parse_graph(const OpInfo& op, const std::string& graph) {
   const std::string own = op.domain.empty() ? "" : text(", \"", op.domain, "\": ", op.since);
-  return Model::from_text(text("<ir_version: 10, opset_import: [\"\": ", onnx_opset, own, "]> example ", graph))
-      .ir()
-      .graph;
+  return Model::from_text(text("<ir_version: 10, opset_import: [\"\": ", onnx_opset, own, "]> example ", graph));
 }
 
-Sample graph_sample(const OpEntry& op, const std::string& example, Random& random) {
+Sample graph_sample(const OpInfo& op, const std::string& example, Random& random) {
   Sample sample{example.substr(0, example.find('\n')), parse_graph(op, example)};
-  std::erase_if(sample.graph->inputs, [](const ir::Value* input) { return input->is_constant(); });
-  for (const ir::Value* input : sample.graph->inputs) {
+  for (const ValueInfo& input : inputs_of(sample.model)) {
     Shape shape;
-    for (const Dim dim : input->type.dims()) shape.push_back(dim.known() ? dim.raw() : free_size);
-    sample.inputs.push_back(
-        random_tensor(input->type.dtype(), shape, random, floats.contains(input->type.dtype()) ? -1 : 0));
+    for (const Dim dim : input.type.dims()) shape.push_back(dim.known() ? dim.raw() : free_size);
+    const DType dtype = input.type.dtype();
+    sample.inputs.push_back(random_tensor(dtype, shape, random, floats.contains(dtype) ? -1 : 0));
     sample.is_setting.push_back(false);
   }
   return sample;
 }
 
-/// Null for an absent one. One whose elements are listed is a constant, and any other an input of the sample.
-ir::Value* read_operand(Cursor& cursor, const Parameter& parameter, DType dtype, Sample& sample, Random& random) {
-  if (cursor.take("_")) return nullptr;
+struct Operand {
+  ValueInfo declared;  ///< without a name if it is absent, and with data if its elements are listed
+  Tensor fed;          ///< for any other
+};
+
+Operand read_operand(Cursor& cursor, const Parameter& parameter, DType dtype, Random& random) {
+  if (cursor.take("_")) return {};
   dtype = cursor.open_shape().value_or(dtype);
   const std::vector<double> sizes = cursor.numbers_until("]");
   const Shape shape(sizes.begin(), sizes.end());
@@ -105,7 +107,7 @@ ir::Value* read_operand(Cursor& cursor, const Parameter& parameter, DType dtype,
     require(!unsigned_ints.contains(dtype) || std::ranges::all_of(items, [](double item) { return item >= 0; }),
             "a negative number does not fit ", dtype);
     store_as(dtype, items.data(), listed.count(), listed.raw());
-    return sample.graph->initializers.emplace_back(sample.graph->add_value(parameter.name, listed));
+    return {{parameter.name, listed}};
   }
   double low = floats.contains(dtype) ? -1 : 0;
   double high = 1;
@@ -118,28 +120,25 @@ ir::Value* read_operand(Cursor& cursor, const Parameter& parameter, DType dtype,
   for (Tensor& item : items) item = random_tensor(dtype, shape, random, low, high);
   Tensor type = Tensor::of_type(dtype, unknown_dims(shape.size()));
   if (parameter.has(TENON_PARAM_SEQUENCE)) type.set_kind(TENON_SEQUENCE, 0);
-  sample.inputs.push_back(type.is_sequence() ? Tensor::sequence(dtype, items) : items[0]);
-  sample.is_setting.push_back(parameter.has(TENON_PARAM_SETTING));
-  return sample.graph->add_input(parameter.name, type);
+  return {{parameter.name, type}, type.is_sequence() ? Tensor::sequence(dtype, items) : items[0]};
 }
 
-size_t required_outputs(const OpEntry& op) {
+size_t required_outputs(const OpInfo& op) {
   const auto is_optional = [](const Parameter& output) { return output.has(TENON_PARAM_OPTIONAL); };
   const size_t required = std::ranges::find_if(op.outputs, is_optional) - op.outputs.begin();
   return std::min(op.outputs.size(), std::max<size_t>(required, 1));
 }
 
-Sample node_sample(const OpEntry& op, const std::string& example, DType dtype, Random& random) {
-  Sample sample{"", std::make_shared<ir::Graph>()};
-  ir::Node node{{}, "", op.domain, op.op_type, op.since};
-  node.origin = std::make_shared<ir::Origin>(ir::Origin{"the node", qualified(op.domain, op.op_type)});
-  const size_t attributes = std::min(example.find('<'), example.size());
-  if (attributes < example.size()) {
-    node.attributes =
-        parse_graph(op, "() => () { y = Op " + example.substr(attributes) + " () }")->nodes.at(0)->attributes;
-  }
-  Cursor cursor(std::string_view(example).substr(0, attributes));
+Sample node_sample(const OpInfo& op, const std::string& example, DType dtype, Random& random) {
+  const size_t bracket = std::min(example.find('<'), example.size());
+  std::optional<Model> attributes;
+  if (bracket < example.size()) attributes = parse_graph(op, "() => () { y = Op " + example.substr(bracket) + " () }");
+
+  Cursor cursor(std::string_view(example).substr(0, bracket));
   size_t outputs = required_outputs(op);
+  std::vector<ValueInfo> operands;
+  std::vector<Tensor> inputs;
+  std::vector<bool> is_setting;
   std::vector<DType> types;
   for (; !cursor.at_end(); cursor.take(",")) {
     if (cursor.take("->")) {
@@ -147,20 +146,17 @@ Sample node_sample(const OpEntry& op, const std::string& example, DType dtype, R
       continue;
     }
     require(!op.inputs.empty(), "the op has no input");
-    const Parameter& parameter = op.input(node.inputs.size());
-    const ir::Value* input =
-        node.inputs.emplace_back(read_operand(cursor, parameter, default_type(op, parameter, dtype), sample, random));
-    if (input != nullptr && std::ranges::find(types, input->type.dtype()) == types.end())
-      types.push_back(input->type.dtype());
+    const Parameter& parameter = op.input(operands.size());
+    const auto [declared, fed] = read_operand(cursor, parameter, default_type(op, parameter, dtype), random);
+    operands.push_back(declared);
+    if (declared.name.empty()) continue;
+    if (std::ranges::count(types, declared.type.dtype()) == 0) types.push_back(declared.type.dtype());
+    if (fed.dtype() == DType::undefined) continue;
+    inputs.push_back(fed);
+    is_setting.push_back(parameter.has(TENON_PARAM_SETTING));
   }
-  node.input_count = node.inputs.size();
-  for (size_t i = 0; i < outputs; ++i) {
-    ir::Value* output = node.outputs.emplace_back(sample.graph->add_value(text("output ", i), {}));
-    if (op.outputs.empty() || !op.output(i).has(TENON_PARAM_OPAQUE)) sample.graph->add_output(output->name, output);
-  }
-  sample.graph->add_node(std::move(node));
-  sample.label = types.empty() ? example : text(example, " (", join(types), ")");
-  return sample;
+  const std::string label = types.empty() ? example : text(example, " (", join(types), ")");
+  return {label, model_of_op(op, operands, outputs, attributes), inputs, is_setting};
 }
 
 }  // namespace
@@ -183,21 +179,21 @@ Tensor random_tensor(DType dtype, const Shape& shape, Random& random, double low
   return tensor;
 }
 
-std::vector<DType> types_to_try(const OpEntry& op) {
+std::vector<DType> types_to_try(const OpInfo& op) {
   const auto picker = std::ranges::find_if(op.inputs, [&](const Parameter& input) { return picks_kernel(op, input); });
   if (picker == op.inputs.end()) return {DType::float32, DType::float64};
   TypeSet wanted = DType::float32 | DType::float64 | DType::int64;
-  for (const KernelEntry& kernel : op.kernels) wanted = wanted | kernel.types;
+  for (const KernelInfo& kernel : op.kernels) wanted = wanted | kernel.types;
   const TypeSet allowed(wanted.mask & picker->types.mask & any_type.mask);
   return (allowed.mask != 0 ? allowed : picker->types).members();
 }
 
-Sample make_sample(const OpEntry& op, const std::string& example, DType dtype) {
+Sample make_sample(const OpInfo& op, const std::string& example, DType dtype) {
   Random random(example.size());
   return example.starts_with('(') ? graph_sample(op, example, random) : node_sample(op, example, dtype, random);
 }
 
-std::vector<std::vector<std::string>> guess_examples(const OpEntry& op, bool large) {
+std::vector<std::vector<std::string>> guess_examples(const OpInfo& op, bool large) {
   // Odd sizes leave a remainder after whole vectors.
   std::vector<const char*> shapes = {"[4, 4]", "[2, 3, 37]", "[2, 4, 5, 6]", "[7]", "[]", "[0, 3]"};
   if (large) shapes = {"[67, 1031]"};

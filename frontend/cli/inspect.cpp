@@ -1,9 +1,8 @@
 // tenon inspect
-#include "core/session/inspect.hpp"
+#include "tenon/inspect.hpp"
 
 #include <set>
 
-#include "core/train/weights.hpp"
 #include "frontend/cli/commands.hpp"
 
 namespace tenon::cli {
@@ -35,6 +34,7 @@ void print_values(const char* title, const std::vector<ValueInfo>& values, const
     Strings& row = rows.emplace_back(Strings{value.name, type_text(value)});
     if (const auto found = verdicts.find(value.name); found != verdicts.end()) {
       row.insert(row.end(), {found->second.trains ? "trains" : "stays", found->second.reason});
+      if (!found->second.aliases.empty()) row.push_back("also named " + join(found->second.aliases));
     }
   }
   if (!rows.empty()) print(text(title, ":"));
@@ -80,7 +80,9 @@ Json values_json(const std::vector<ValueInfo>& values, const Verdicts& verdicts 
     if (value.type.is_sequence()) members.emplace_back("sequence", true);
     if (value.type.is_optional()) members.emplace_back("optional", true);
     if (const auto found = verdicts.find(value.name); found != verdicts.end()) {
-      members.insert(members.end(), {{"trains", found->second.trains}, {"reason", found->second.reason}});
+      members.insert(members.end(), {{"trains", found->second.trains},
+                                     {"reason", found->second.reason},
+                                     {"aliases", Json::array(found->second.aliases)}});
     }
     list.push_back(Json::object(members));
   }
@@ -146,14 +148,9 @@ void print_as_dot(const Inspection& inspection) {
   print("}");
 }
 
-/// Without a loss, the weights are judged as if one read every output.
-std::vector<WeightInfo> judge_weights(const Model& model, const SessionFile& settings) {
-  if (settings.training.loss) return TrainingSession(model, settings.options, alone(settings.training)).initializers();
-  const auto graph = ir::clone(*model.ir().graph);
-  std::vector<const ir::Value*> outputs;
-  for (const ir::Output& output : graph->outputs) outputs.push_back(output.value);
-  return prepare_weights(*graph, *Registry::discover(settings.options.plugins, settings.options.packs), outputs,
-                         settings.training, 0);
+std::vector<WeightInfo> initializers_of(const Model& model, const SessionFile& settings) {
+  if (!settings.training.loss) return judge_weights(model, settings.options, settings.training);
+  return TrainingSession(model, settings.options, alone(settings.training)).initializers();
 }
 
 }  // namespace
@@ -164,7 +161,7 @@ int inspect_command(const Arguments& arguments) {
   Inspection inspection = inspect(model, settings.options);
   Verdicts verdicts;
   if (inspection.missing.empty()) {
-    for (const WeightInfo& weight : judge_weights(model, settings)) {
+    for (const WeightInfo& weight : initializers_of(model, settings)) {
       verdicts[weight.value.name] = weight;
       // `init` makes weights of inputs.
       if (std::erase_if(inspection.inputs, [&](const ValueInfo& input) { return input.name == weight.value.name; })) {

@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "core/run/profile.hpp"
 #include "frontend/cli/commands.hpp"
+#include "tenon/profile.hpp"
 
 namespace tenon::cli {
 

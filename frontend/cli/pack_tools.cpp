@@ -1,9 +1,9 @@
 // tenon pack new and pack check
 #include <algorithm>
 
-#include "core/packs/loader.hpp"
 #include "frontend/check/pack_check.hpp"
 #include "frontend/cli/commands.hpp"
+#include "tenon/packs.hpp"
 #include "tenon/support/files.hpp"
 
 namespace tenon::cli {
@@ -47,9 +47,8 @@ int pack_new_command(const Arguments& arguments) {
   require(
       !std::filesystem::exists(folder) || (std::filesystem::is_directory(folder) && std::filesystem::is_empty(folder)),
       "'", folder.string(), "' already exists");
-  for (const LoadedPack* pack : load_packs({})) {
-    require(pack->name != name, "a pack named '", name, "' would hide '", pack->file.string(),
-            "'; choose another name");
+  for (const PackInfo& pack : list_packs().packs) {
+    require(pack.name != name, "a pack named '", name, "' would hide '", pack.file.string(), "'; choose another name");
   }
 
   std::string domain = "com.example." + name;

@@ -1,58 +1,54 @@
 // tenon packs and ops
 #include <set>
 
-#include "core/packs/registry.hpp"
 #include "frontend/cli/commands.hpp"
+#include "tenon/packs.hpp"
 #include "tenon/support/text.hpp"
 
 namespace tenon::cli {
 namespace {
 
-using Versions = std::map<int, OpEntry>;
+using Versions = std::map<int, OpInfo>;
 using Ops = std::vector<const Versions*>;
 
-const OpEntry& newest(const Versions& versions) { return versions.rbegin()->second; }
-std::string name_of(const OpEntry& op) { return qualified(op.domain, op.op_type); }
-bool has_rule(const OpEntry& op, int rule) { return static_cast<bool>(op.rules[rule]); }
+const OpInfo& newest(const Versions& versions) { return versions.rbegin()->second; }
 
-std::set<std::string> ops_of(const LoadedPack& pack) {
+std::set<std::string> ops_of(const PackInfo& pack) {
   std::set<std::string> names;
-  for (const OpEntry& op : pack.ops) names.insert(name_of(op));
+  for (const OpInfo& op : pack.ops) names.insert(op.name());
   return names;
 }
 
-Json pack_json(const LoadedPack& pack) {
-  Strings options;
-  for (const AttributeSchema& option : pack.options) options.push_back(option.value.name);
+Json pack_json(const PackInfo& pack) {
   return Json::object({{"name", pack.name},
                        {"version", pack.version},
                        {"file", pack.file.string()},
                        {"refused", pack.refusal.empty() ? Json() : pack.refusal},
                        {"ops", Json::array(ops_of(pack))},
                        {"rewrites", pack.rewrites.size()},
-                       {"options", Json::array(options)}});
+                       {"options", Json::array(pack.options)}});
 }
 
-std::set<std::string> devices_of(const OpEntry& op) {
+std::set<std::string> devices_of(const OpInfo& op) {
   std::set<std::string> devices;
-  for (const KernelEntry& kernel : op.kernels) devices.insert(kernel.device);
+  for (const KernelInfo& kernel : op.kernels) devices.insert(kernel.device);
   return devices;
 }
 
-std::string gradient_text(const OpEntry& op) {
-  return has_rule(op, TENON_RULE_GRADIENT) ? "yes" : has_rule(op, TENON_RULE_EXPANSION) ? "by expansion" : "no";
+std::string gradient_text(const OpInfo& op) {
+  return !op.gradient_pack.empty() ? "yes" : !op.expansion_pack.empty() ? "by expansion" : "no";
 }
 
-std::string devices_text(const OpEntry& op) {
-  return op.kernels.empty() && has_rule(op, TENON_RULE_EXPANSION) ? "by expansion" : join(devices_of(op));
+std::string devices_text(const OpInfo& op) {
+  return op.kernels.empty() && !op.expansion_pack.empty() ? "by expansion" : join(devices_of(op));
 }
 
 /// The op, its opsets, pack, gradient and devices.
 Strings summary(const Versions& versions) {
   std::vector<int> opsets;
   for (const auto& [since, op] : versions) opsets.push_back(since);
-  const OpEntry& op = newest(versions);
-  return {name_of(op), join(opsets) + "+", op.pack->name, gradient_text(op), devices_text(op)};
+  const OpInfo& op = newest(versions);
+  return {op.name(), join(opsets) + "+", op.pack_name, gradient_text(op), devices_text(op)};
 }
 
 Strings traits_of(const Parameter& parameter) {
@@ -63,10 +59,8 @@ Strings traits_of(const Parameter& parameter) {
   return traits;
 }
 
-bool is_required(const AttributeSchema& attribute) { return (attribute.flags & TENON_PARAM_REQUIRED) != 0; }
-
-void print_schema(const OpEntry& op) {
-  print(text(name_of(op), ", since opset ", op.since, ", from the pack ", op.pack->name));
+void print_schema(const OpInfo& op) {
+  print(text(op.name(), ", since opset ", op.since, ", from the pack ", op.pack_name));
   if (!op.doc.empty()) print("  " + op.doc);
   std::vector<Strings> rows;
   for (const auto& [kind, parameters] : {std::pair{"input", &op.inputs}, {"output", &op.outputs}}) {
@@ -76,19 +70,19 @@ void print_schema(const OpEntry& op) {
       rows.push_back({kind, parameter.name, join(parts, "; ")});
     }
   }
-  for (const AttributeSchema& attribute : op.attributes) {
-    std::string about = ir::attribute_type_name(attribute.value.type);
-    if (attribute.has_default) about += " = " + to_text(attribute.value);
-    if (is_required(attribute)) about += "; required";
+  for (const AttributeInfo& attribute : op.attributes) {
+    std::string about = attribute.type;
+    if (attribute.fallback) about += " = " + *attribute.fallback;
+    if (attribute.is_required) about += "; required";
     if (!attribute.choices.empty()) about += "; one of " + join(attribute.choices);
-    rows.push_back({"attribute", attribute.value.name, about});
+    rows.push_back({"attribute", attribute.name, about});
   }
   for (const auto& [name, types] : op.type_variables) rows.push_back({"type", name, to_text(types)});
-  for (const KernelEntry& kernel : op.kernels) {
-    rows.push_back({"kernel", kernel.device, text(kernel.types, "; from ", kernel.pack->name)});
+  for (const KernelInfo& kernel : op.kernels) {
+    rows.push_back({"kernel", kernel.device, text(kernel.types, "; from ", kernel.pack)});
   }
   for (const std::string& role : op.roles) rows.push_back({"role", role});
-  if (has_rule(op, TENON_RULE_EXPANSION)) rows.push_back({"expansion", "yes"});
+  if (!op.expansion_pack.empty()) rows.push_back({"expansion", "yes"});
   rows.push_back({"gradient", gradient_text(op)});
   print_table(rows);
 }
@@ -106,25 +100,25 @@ Json parameters_json(const std::vector<Parameter>& parameters) {
   return Json::array(list);
 }
 
-Json schema_json(const OpEntry& op) {
+Json schema_json(const OpInfo& op) {
   std::vector<Json> attributes;
-  for (const AttributeSchema& attribute : op.attributes) {
-    attributes.push_back(Json::object({{"name", attribute.value.name},
-                                       {"type", ir::attribute_type_name(attribute.value.type)},
-                                       {"default", attribute.has_default ? to_text(attribute.value) : Json()},
-                                       {"required", is_required(attribute)},
+  for (const AttributeInfo& attribute : op.attributes) {
+    attributes.push_back(Json::object({{"name", attribute.name},
+                                       {"type", attribute.type},
+                                       {"default", attribute.fallback ? *attribute.fallback : Json()},
+                                       {"required", attribute.is_required},
                                        {"choices", Json::array(attribute.choices)}}));
   }
   return Json::object({{"domain", op.domain},
                        {"name", op.op_type},
                        {"since", op.since},
-                       {"pack", op.pack->name},
+                       {"pack", op.pack_name},
                        {"doc", op.doc},
                        {"inputs", parameters_json(op.inputs)},
                        {"outputs", parameters_json(op.outputs)},
                        {"attributes", Json::array(attributes)},
-                       {"gradient", has_rule(op, TENON_RULE_GRADIENT)},
-                       {"expansion", has_rule(op, TENON_RULE_EXPANSION)},
+                       {"gradient", !op.gradient_pack.empty()},
+                       {"expansion", !op.expansion_pack.empty()},
                        {"devices", Json::array(devices_of(op))},
                        {"roles", Json::array(op.roles)}});
 }
@@ -150,10 +144,10 @@ void print_markdown(const Ops& ops) {
 }
 
 /// All of them, or those of this name, with or without its domain.
-Ops find_ops(const Registry& registry, const std::string& wanted) {
+Ops find_ops(const Catalog& catalog, const std::string& wanted) {
   Ops found;
   Strings known;
-  for (const auto& [name, versions] : registry.ops()) {
+  for (const auto& [name, versions] : catalog.ops) {
     known.push_back(name);
     if (wanted.empty() || name == wanted || newest(versions).op_type == wanted) found.push_back(&versions);
   }
@@ -161,44 +155,40 @@ Ops find_ops(const Registry& registry, const std::string& wanted) {
   return found;
 }
 
-std::shared_ptr<const Registry> find_packs(const Arguments& arguments) {
-  const SessionOptions options = load_settings(arguments).options;
-  return Registry::discover(options.plugins, options.packs);
-}
-
 }  // namespace
 
 int packs_command(const Arguments& arguments) {
-  const auto registry = find_packs(arguments);
+  const SessionOptions options = load_settings(arguments).options;
+  const Catalog catalog = list_packs(options);
   std::vector<Json> list;
   std::vector<Strings> loaded;
   Strings refused;
-  for (const LoadedPack* pack : registry->packs()) {
-    list.push_back(pack_json(*pack));
-    if (pack->refusal.empty()) {
-      loaded.push_back({pack->name, pack->version, text(ops_of(*pack).size(), " ops"), pack->file.string()});
+  for (const PackInfo& pack : catalog.packs) {
+    list.push_back(pack_json(pack));
+    if (pack.refusal.empty()) {
+      loaded.push_back({pack.name, pack.version, text(ops_of(pack).size(), " ops"), pack.file.string()});
     } else {
-      refused.push_back(text(pack->file.string(), ": ", pack->refusal));
+      refused.push_back(text(pack.file.string(), ": ", pack.refusal));
     }
   }
   if (arguments.json) {
     print_json(Json::object({{"packs", Json::array(list)},
-                             {"devices", Json::array(registry->devices())},
-                             {"notes", Json::array(registry->notes())}}));
+                             {"devices", Json::array(list_devices(options))},
+                             {"notes", Json::array(catalog.notes)}}));
     return 0;
   }
   print(loaded.empty() ? "packs: none" : "packs, in search order:");
   print_table(loaded);
   if (!refused.empty()) print("refused:\n  " + join(refused, "\n  "));
-  if (!registry->notes().empty()) print("notes:\n  " + join(registry->notes(), "\n  "));
-  print("devices: " + join(registry->devices()));
+  if (!catalog.notes.empty()) print("notes:\n  " + join(catalog.notes, "\n  "));
+  print("devices: " + join(list_devices(options)));
   return 0;
 }
 
 int ops_command(const Arguments& arguments) {
-  const auto registry = find_packs(arguments);
-  const Ops ops = find_ops(*registry, arguments.op);
-  std::vector<const OpEntry*> schemas;
+  const Catalog catalog = list_packs(load_settings(arguments).options);
+  const Ops ops = find_ops(catalog, arguments.op);
+  std::vector<const OpInfo*> schemas;
   for (const Versions* versions : ops) {
     for (auto version = versions->rbegin(); version != versions->rend(); ++version) schemas.push_back(&version->second);
   }
@@ -206,14 +196,14 @@ int ops_command(const Arguments& arguments) {
     print_markdown(ops);
   } else if (arguments.json) {
     std::vector<Json> list;
-    for (const OpEntry* op : schemas) list.push_back(schema_json(*op));
+    for (const OpInfo* op : schemas) list.push_back(schema_json(*op));
     print_json(Json::array(list));
   } else if (arguments.op.empty()) {
     std::vector<Strings> rows = {{"op", "opsets", "pack", "gradient", "devices"}};
     for (const Versions* versions : ops) rows.push_back(summary(*versions));
     print_table(rows);
   } else {
-    for (const OpEntry* op : schemas) {
+    for (const OpInfo* op : schemas) {
       if (op != schemas.front()) print("");
       print_schema(*op);
     }

@@ -4,8 +4,8 @@
 #include <atomic>
 #include <csignal>
 
-#include "core/session/inspect.hpp"
 #include "frontend/cli/commands.hpp"
+#include "tenon/inspect.hpp"
 #include "tenon/support/log.hpp"
 #include "tenon/support/text.hpp"
 #include "tenon/trainer.hpp"
@@ -60,7 +60,7 @@ void choose_trained_model(SessionFile& settings, const Arguments& arguments) {
 void keep_weights(SessionFile& settings, const Model& model) {
   Setting& init = settings.training.init;
   if (!init) return;
-  const std::vector<ValueInfo> inputs = inspect(model, settings.options).inputs;
+  const std::vector<ValueInfo> inputs = inputs_of(model);
   std::erase_if(init.items, [&](const Setting& pattern) {
     return std::ranges::none_of(inputs, [&](const ValueInfo& input) {
       return input.name == pattern.key || ::fnmatch(pattern.key.c_str(), input.name.c_str(), 0) == 0;

@@ -7,11 +7,10 @@
 #include <mutex>
 #include <optional>
 
-#include "core/packs/loader.hpp"
-#include "core/packs/registry.hpp"
 #include "frontend/python/arrays.hpp"
 #include "frontend/python/builder.hpp"
 #include "frontend/python/gil.hpp"
+#include "tenon/packs.hpp"
 #include "tenon/support/text.hpp"
 #include "tenon/trainer.hpp"
 
@@ -247,10 +246,7 @@ void bind_models(nb::module_& module) {
       .def("with_keywords",
            [](const SessionFile& self, const nb::dict& keywords) { return with_keywords(self.settings, keywords); })
       .def("load_model", [](const SessionFile& self) { return without_gil([&] { return self.load_model(); }); })
-      .def("devices",
-           [](const SessionFile& self) {
-             return Registry::discover(self.options.plugins, self.options.packs)->devices();
-           })
+      .def("devices", [](const SessionFile& self) { return list_devices(self.options); })
       .def_prop_ro("device", [](const SessionFile& self) { return self.options.device; });
 
   nb::class_<ValueInfo>(module, "NodeArg", "An input or output. In its shape, a free size is its symbol or None.")

@@ -13,7 +13,7 @@ namespace ir {
 struct Model;
 }
 
-/// A model as its file has it. Reading one needs no pack. Copies share it, and nothing changes it.
+/// A model as its file has it. Reading one needs no pack for its ops. Copies share it, and nothing changes it.
 class Model {
  public:
   /// `.onnxtxt` is ONNX's text syntax, `.textproto` is protobuf's, and anything else is binary.

@@ -2,7 +2,10 @@
 #pragma once
 
 #include "tenon/builder.hpp"
+#include "tenon/inspect.hpp"
 #include "tenon/model.hpp"
+#include "tenon/packs.hpp"
+#include "tenon/profile.hpp"
 #include "tenon/session.hpp"
 #include "tenon/tensor.hpp"
 #include "tenon/training.hpp"

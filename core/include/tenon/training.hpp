@@ -34,6 +34,7 @@ struct WeightInfo {
   ValueInfo value;
   bool trains = false;
   std::string reason;
+  std::vector<std::string> aliases;  ///< its names before the export, which patterns match too
 };
 
 /// A mean in two parts, so that batches combine exactly. A loss that is a sum has the weight 0.

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "tenon/session.hpp"
+#include "tenon/training.hpp"
 
 namespace tenon {
 
@@ -25,6 +25,13 @@ struct Inspection {
   std::string missing;  ///< the error that names every missing op, or empty
 };
 
-Inspection inspect(const Model& model, const SessionOptions& options);
+Inspection inspect(const Model& model, const SessionOptions& options = {});
+
+/// The inputs that must be fed, as the file declares them. It needs no pack.
+std::vector<ValueInfo> inputs_of(const Model& model);
+
+/// Which float initializers would train if a loss read every output. For a given loss, ask a TrainingSession.
+std::vector<WeightInfo> judge_weights(const Model& model, const SessionOptions& options = {},
+                                      const TrainingOptions& training = {});
 
 }  // namespace tenon

@@ -1,0 +1,17 @@
+// What the files of PyTorch's two exporters show of the module from which they came.
+#pragma once
+
+#include "tenon/sdk/importer.hpp"
+
+namespace tenon {
+
+/// For torch.export: which initializers were parameters, and which parameters were folded into each.
+void read_parameter_marks(const Import& model);
+
+/// For the tracing exporter: names for the parameters that it calls `onnx::MatMul_12`.
+void recover_names(const Import& model);
+
+/// For both: where `detach` and `no_grad` were.
+void find_lost_gradients(const Import& model);
+
+}  // namespace tenon
