@@ -2,7 +2,7 @@
 set(CPACK_GENERATOR DEB)
 set(CPACK_STRIP_FILES ON)
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "runtime that runs and trains ONNX models")
-set(CPACK_PACKAGE_DESCRIPTION "The tenon command, its packs of ops, the C++ library, and the SDK for writing packs.")
+set(CPACK_PACKAGE_DESCRIPTION "The tenon command, its packs of ops, the C and C++ libraries, and the SDK for writing packs.")
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_MAINTAINER "Tenon")
 set(CPACK_DEBIAN_PACKAGE_SECTION science)

@@ -12,10 +12,10 @@ endfunction()
 get_target_property(packs tenon_runtime MANUALLY_ADDED_DEPENDENCIES)
 list(REMOVE_ITEM packs tenon_cli)
 set_library_path("" tenon_core ${packs})
-set_library_path("$ORIGIN" tenon_frontend)
+set_library_path("$ORIGIN" tenon_frontend tenon_c)
 set_library_path("$ORIGIN/../lib" tenon_cli)
 
-install(TARGETS tenon_sdk tenon_core tenon_frontend tenon_cli EXPORT TenonTargets
+install(TARGETS tenon_sdk tenon_core tenon_frontend tenon_c tenon_cli EXPORT TenonTargets
         RUNTIME DESTINATION bin LIBRARY DESTINATION lib)
 install(TARGETS ${packs} DESTINATION lib/tenon/plugins)
 install(DIRECTORY sdk/include/ core/include/ frontend/include/ DESTINATION include)

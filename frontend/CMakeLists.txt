@@ -17,6 +17,7 @@ target_link_libraries(tenon_frontend PUBLIC tenon_core
 
 target_compile_options(tenon_frontend PRIVATE -ftree-vectorize)  # for converting batches
 
+add_subdirectory(c)
 add_subdirectory(cli)
 if(TENON_PYTHON)
   set(CMAKE_UNITY_BUILD OFF)

@@ -8,7 +8,7 @@ string(REPLACE "-O2" "-O0" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER sources EXCLUDE REGEX "/plugins/gpu/")
 add_executable(tenon_tests ${sources})
-target_link_libraries(tenon_tests PRIVATE tenon_frontend GTest::gmock GTest::gtest_main)
+target_link_libraries(tenon_tests PRIVATE tenon_frontend tenon_c GTest::gmock GTest::gtest_main)
 add_dependencies(tenon_tests tenon_runtime)
 gtest_discover_tests(tenon_tests DISCOVERY_MODE PRE_TEST)
 

@@ -10,6 +10,7 @@
 #include "frontend/python/arrays.hpp"
 #include "frontend/python/builder.hpp"
 #include "frontend/python/gil.hpp"
+#include "frontend/train/stepper.hpp"
 #include "tenon/packs.hpp"
 #include "tenon/support/text.hpp"
 #include "tenon/trainer.hpp"
@@ -145,7 +146,7 @@ class Training {
  public:
   Training(const Model& model, const SessionFile& settings)
       : session(without_gil([&] { return TrainingSession(model, settings.options, settings.training); })),
-        loop_(settings.loop) {}
+        stepper_(settings.loop) {}
 
   /// Calls f without the GIL, and so makes Python's threads take turns itself.
   template <class F>
@@ -162,19 +163,12 @@ class Training {
     return locked([&] { return f(batch); });
   }
 
-  double step(const Tensors& batch) {
-    require(loop_.steps > 0 || !loop_.schedule.needs_total(), "step() needs steps=, the length of the schedule");
-    const bool updates = pending_ + 1 == loop_.accumulate;
-    session.set_rate_factor(loop_.schedule.factor(session.steps_done(), loop_.steps));
-    const double loss = updates ? session.step(batch) : session.accumulate(batch);
-    pending_ = updates ? 0 : pending_ + 1;
-    return loss;
-  }
+  double step(const Tensors& batch) { return stepper_.step(session, batch); }
 
   template <class F>
   void between_steps(F f) {
     locked([&] {
-      require(pending_ == 0, "a step is under way: it has ", pending_, " of its ", loop_.accumulate, " batches");
+      stepper_.require_between_steps();
       f();
     });
   }
@@ -182,8 +176,7 @@ class Training {
   TrainingSession session;
 
  private:
-  LoopOptions loop_;
-  int64_t pending_ = 0;
+  Stepper stepper_;
   std::recursive_mutex mutex_;  ///< a signal handler may use the session inside fit()
 };
 

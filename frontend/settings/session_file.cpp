@@ -265,14 +265,14 @@ Setting read_session_file(const fs::path& file) {
   return tree;
 }
 
-void set_assignment(Setting& tree, std::string_view assignment) {
+void set_assignment(Setting& tree, std::string_view assignment, const std::string& origin) {
   const size_t equals = assignment.find('=');
-  require(equals != std::string_view::npos && equals > 0, "--set ", assignment, ": expected KEY.PATH=VALUE");
+  require(equals != std::string_view::npos && equals > 0, origin, " ", assignment, ": expected KEY.PATH=VALUE");
   const std::string key_path(assignment.substr(0, equals));
   const std::string_view written = assignment.substr(equals + 1);
   // Other text is taken as it stands, so that a path or a pattern needs no second pair of quotes.
   const bool is_yaml = written.empty() || written == "null" || written.find_first_of("[{\"'") == 0;
-  set(tree, key_path, is_yaml ? parse_yaml(written, "--set", key_path) : Setting(written), "--set: ");
+  set(tree, key_path, is_yaml ? parse_yaml(written, origin, key_path) : Setting(written), origin + ": ");
 }
 
 void set_keyword(Setting& tree, const std::string& name, Setting value) {

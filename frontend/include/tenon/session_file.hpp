@@ -83,8 +83,8 @@ bool is_session_file(const std::filesystem::path& file);
 /// A session file's settings, not yet checked, with its paths made relative to the current folder.
 Setting read_session_file(const std::filesystem::path& file);
 
-/// Applies one "KEY.PATH=VALUE".
-void set_assignment(Setting& tree, std::string_view assignment);
+/// Applies one "KEY.PATH=VALUE". Errors say that it came from `origin`.
+void set_assignment(Setting& tree, std::string_view assignment, const std::string& origin = "--set");
 
 /// Sets a key of the top level, of `train` or of `data`, by its name alone.
 void set_keyword(Setting& tree, const std::string& name, Setting value);
