@@ -50,11 +50,7 @@ std::vector<const TenonImporter*> importers_of(const std::vector<const LoadedPac
   std::vector<const TenonImporter*> importers;
   for (const LoadedPack* pack : packs) {
     const auto service = pack->services.find(TENON_IMPORTER);
-    if (service == pack->services.end()) continue;
-    const auto* importer = static_cast<const TenonImporter*>(service->second);
-    require(importer != nullptr && TENON_HAS(TenonImporter, importer, annotations), "the pack ", pack->name,
-            " offers a TenonImporter whose field `size` is not sizeof(TenonImporter)");
-    importers.push_back(importer);
+    if (service != pack->services.end()) importers.push_back(static_cast<const TenonImporter*>(service->second));
   }
   return importers;
 }

@@ -60,7 +60,7 @@ void check_ops(LoadedPack& pack) {
   std::set<std::pair<std::string, int>> defined;
   for (OpEntry& op : pack.ops) {
     if (!op.defined) continue;
-    const std::string name = qualified(op.domain, op.op_type);
+    const std::string name = op.name();
     try {
       require(op.since > 0 && !op.op_type.empty(), "it needs a name and a positive version");
       require(defined.emplace(name, op.since).second, "it is defined twice");
@@ -94,18 +94,19 @@ void load(LoadedPack& pack) {
   accept(pack, library.get<decltype(tenon_pack_entry)>("tenon_pack_entry")(&host(), &pack));
 }
 
-const LoadedPack* load_once(const fs::path& file) {
+/// `resolved` is the file's path without links.
+const LoadedPack* load_once(const fs::path& file, const fs::path& resolved) {
   static std::mutex mutex;
   static auto* const loaded = new std::map<fs::path, LoadedPack>;
   const std::lock_guard lock(mutex);
-  const auto [slot, is_new] = loaded->try_emplace(fs::weakly_canonical(file));
+  const auto [slot, is_new] = loaded->try_emplace(resolved);
   LoadedPack& pack = slot->second;
   if (!is_new) return &pack;
   pack.file = slot->first;
   try {
     load(pack);
   } catch (const Error& error) {
-    pack = {{}, pack.file, pack.name, pack.version, error.what()};
+    pack = {.file = pack.file, .name = pack.name, .version = pack.version, .refusal = error.what()};
     log::warning(text("the pack '", file.string(), "' is refused: ", pack.refusal));
   }
   return &pack;
@@ -133,13 +134,17 @@ std::vector<fs::path> search_path() {
 /// `place` is a folder or a file.
 void add_packs_in(const fs::path& place, std::vector<const LoadedPack*>& packs) {
   std::error_code unreadable;
-  std::set<fs::path> files;
-  if (fs::is_regular_file(place, unreadable)) files.insert(place);
+  // Every session and every model asks, so links are followed once for the folder, and not for each file.
+  const fs::path resolved_place = fs::canonical(place, unreadable);
+  std::map<fs::path, fs::path> files;
+  if (fs::is_regular_file(place, unreadable)) files[place] = resolved_place;
   for (const fs::directory_entry& entry : fs::directory_iterator(place, unreadable)) {
-    if (entry.path().extension() == ".so") files.insert(entry.path());
+    const fs::path& file = entry.path();
+    if (file.extension() != ".so") continue;
+    files[file] = entry.is_symlink() ? fs::weakly_canonical(file) : resolved_place / file.filename();
   }
-  for (const fs::path& file : files) {
-    const LoadedPack* pack = load_once(file);
+  for (const auto& [file, resolved] : files) {
+    const LoadedPack* pack = load_once(file, resolved);
     if (std::find(packs.begin(), packs.end(), pack) == packs.end()) packs.push_back(pack);
   }
 }

@@ -3,6 +3,7 @@
 
 #include "core/packs/host.hpp"
 #include "core/packs/pack.hpp"
+#include "tenon/importer.h"
 
 namespace tenon {
 namespace {
@@ -86,6 +87,14 @@ void add_device(TenonPack* handle, const TenonDevice* device) {
   });
 }
 
+void add_service(TenonPack* handle, const char* name, const void* service) {
+  LoadedPack& pack = unwrap(handle);
+  pack.services[or_empty(name)] = service;
+  // Every model that is read would meet a broken importer.
+  if (or_empty(name) != TENON_IMPORTER) return;
+  record(pack, [&] { READ_STRUCT(TenonImporter, static_cast<const TenonImporter*>(service), annotations); });
+}
+
 AttributeSchema to_schema(const TenonAttribute& value, uint32_t flags, const TenonAttribute* choices) {
   return {ir::Attribute::from_abi(value), value.data != nullptr, flags,
           choices != nullptr ? ir::Attribute::from_abi(*choices).strings() : std::vector<std::string>()};
@@ -132,9 +141,7 @@ const HostFunctions registration_functions([](TenonHost& table) {
     record(unwrap(pack), [&] { unwrap(pack).options.push_back(to_schema(*value, 0, choices)); });
   };
   table.add_device = add_device;
-  table.add_service = [](TenonPack* pack, const char* name, const void* service) {
-    unwrap(pack).services[or_empty(name)] = service;
-  };
+  table.add_service = add_service;
 });
 
 }  // namespace tenon
