@@ -32,7 +32,7 @@ ir::Attribute convert_value(const NodeAttribute& given, int32_t wanted) {
 
   if ((made.type == TENON_ATTRIBUTE_INT && wanted == TENON_ATTRIBUTE_FLOAT) ||
       (made.type == TENON_ATTRIBUTE_INTS && wanted == TENON_ATTRIBUTE_FLOATS)) {
-    made = {made.name, wanted, {}, {made.ints.begin(), made.ints.end()}};
+    made = {.name = made.name, .type = wanted, .floats = {made.ints.begin(), made.ints.end()}};
   }
   const bool is_empty = made.ints.empty() && made.floats.empty() && made.chars.empty();
   if (is_empty && is_list(made.type) && is_list(wanted)) made.type = wanted;
@@ -139,7 +139,8 @@ NodeAttribute to_node_attribute(const ir::Attribute& attribute) {
 void put(std::vector<ir::Attribute>& attributes, ir::Attribute attribute) {
   const auto found =
       std::find_if(attributes.begin(), attributes.end(), [&](auto& other) { return other.name == attribute.name; });
-  (found != attributes.end() ? *found : attributes.emplace_back()) = std::move(attribute);
+  ir::Attribute& slot = found != attributes.end() ? *found : attributes.emplace_back();
+  slot = std::move(attribute);
 }
 
 }  // namespace tenon::building

@@ -44,11 +44,13 @@ Draft::Draft(const ir::Model& start, const BuilderOptions& options)
     chosen_opsets_[domain] = version;
   }
 
-  model.graph = blocks_.emplace_back(Block{nullptr, ir::clone(*start.graph)}).graph;
+  model.graph = ir::clone(*start.graph);
+  blocks_.push_back({.graph = model.graph});
   const ir::Graph& graph = *model.graph;
   for (ir::Value* input : graph.inputs) values_[input->name] = input;
   for (ir::Value* initializer : graph.initializers) values_[initializer->name] = initializer;
-  for (const ir::Node* node : nodes_ = {graph.nodes.begin(), graph.nodes.end()}) {
+  nodes_.assign(graph.nodes.begin(), graph.nodes.end());
+  for (const ir::Node* node : nodes_) {
     for (ir::Value* output : node->outputs) {
       if (output != nullptr) values_[output->name] = output;
     }
@@ -129,7 +131,8 @@ ValueInfo Draft::info(const ir::Value& value) const {
 
 void Draft::bind_input(const ir::Value& input, Types& types) const {
   if (input.is_constant() || input.type.dtype() == DType::undefined) return;
-  ir::Value* bound = types.bindings[&input] = types.emitter.input(input.name, input.type);
+  ir::Value* bound = types.emitter.input(input.name, input.type);
+  types.bindings[&input] = bound;
   const ir::Declaration* declared = input.graph->declaration(input.name);
   if (declared == nullptr || input.type.rank() <= 0 || input.type.is_sequence() || input.type.is_optional()) return;
   Dims dims = bound->type.dims();
@@ -147,7 +150,8 @@ void Draft::add_input(Block& block, const std::string& name, const ir::Declarati
 }
 
 void Draft::add_weight(const std::string& name, const Tensor& data, bool feedable) {
-  ir::Value* weight = values_[name] = model.graph->add_value(name, data);
+  ir::Value* weight = model.graph->add_value(name, data);
+  values_[name] = weight;
   model.graph->initializers.push_back(weight);
   if (feedable) model.graph->inputs.push_back(weight);
 }

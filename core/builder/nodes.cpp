@@ -47,11 +47,15 @@ size_t default_output_count(const ir::Node& node) {
   return count;
 }
 
+ir::Node node_of(const OpEntry& op, const Draft& draft) {
+  return {.domain = op.domain, .op_type = op.op_type, .opset = draft.opset(op.domain)};
+}
+
 /// A node on its way into a draft, which changes only in commit().
 class NewNode {
  public:
   NewNode(Draft& draft, Block& block, const OpEntry& op, const SourceLine& at)
-      : draft_(draft), block_(block), at_(at), node_{{}, "", op.domain, op.op_type, draft.opset(op.domain)} {
+      : draft_(draft), block_(block), at_(at), node_(node_of(op, draft)) {
     node_.op = &op;
     node_.attributes = draft.scoped_annotations();
   }
@@ -136,7 +140,7 @@ class NewNode {
   }
 
   void add_constant_node(ir::Value* literal, const std::string& label) {
-    ir::Node node{{}, "", constant_op_->domain, constant_op_->op_type, draft_.opset(constant_op_->domain)};
+    ir::Node node = node_of(*constant_op_, draft_);
     const std::string wanted = draft_.scoped(node.op_type + ":0");
     literal->name = draft_.unused_name(wanted);
     while (std::count(outputs_.begin(), outputs_.end(), literal->name) > 0)

@@ -27,7 +27,8 @@ std::set<std::string> chosen_ops(const Setting& wanted, const LoadedPack& pack) 
   std::set<std::string> all;
   std::set<std::string> chosen;
   for (const OpEntry& op : pack.ops) {
-    const std::string name = *all.insert(qualified(op.domain, op.op_type)).first;
+    const std::string name = op.name();
+    all.insert(name);
     if (wanted.as_string() == name || wanted.text == op.op_type) chosen.insert(name);
   }
   if (!chosen.empty()) return chosen;

@@ -31,7 +31,7 @@ Registry::Registry(std::vector<const LoadedPack*> packs, const PackChoices& choi
   }
   std::stable_sort(rewrites_.begin(), rewrites_.end(), [](auto* a, auto* b) { return a->stage < b->stage; });
   const auto chosen_for = [&](const OpEntry* op) {
-    const auto choice = choices.by_op.find(qualified(op->domain, op->op_type));
+    const auto choice = choices.by_op.find(op->name());
     return choice != choices.by_op.end() ? choice->second : nullptr;
   };
   std::stable_partition(offers.begin(), offers.end(), [&](const OpEntry* op) { return chosen_for(op) == op->pack; });
@@ -40,7 +40,7 @@ Registry::Registry(std::vector<const LoadedPack*> packs, const PackChoices& choi
   std::map<std::string, const LoadedPack*> definers;
   for (const OpEntry* op : offers) {
     if (!op->defined) continue;
-    const std::string name = qualified(op->domain, op->op_type);
+    const std::string name = op->name();
     // A chosen pack's op keeps its meaning at the opsets for which only another pack has a schema.
     const LoadedPack* first = definers.emplace(name, op->pack).first->second;
     if (first != op->pack && first == chosen_for(op)) continue;
@@ -54,8 +54,7 @@ Registry::Registry(std::vector<const LoadedPack*> packs, const PackChoices& choi
     if (const OpEntry* schema = find(op->domain, op->op_type, op->since)) {
       merge(const_cast<OpEntry&>(*schema), *op);
     } else if (!op->defined) {
-      notes_.push_back(
-          text("pack ", op->pack->name, " extends ", qualified(op->domain, op->op_type), ", which no pack defines"));
+      notes_.push_back(text("pack ", op->pack->name, " extends ", op->name(), ", which no pack defines"));
     }
   }
 }
@@ -77,8 +76,8 @@ void Registry::pick_packs(const PackChoices& choices) {
 void Registry::merge(OpEntry& into, const OpEntry& from) {
   const auto lost = [&](const std::string& what, const LoadedPack* winner) {
     if (winner == from.pack) return;
-    notes_.push_back(text(qualified(from.domain, from.op_type), "-", into.since, ": the ", what, " of pack ",
-                          winner->name, " hides that of pack ", from.pack->name));
+    notes_.push_back(text(from.name(), "-", into.since, ": the ", what, " of pack ", winner->name,
+                          " hides that of pack ", from.pack->name));
   };
   // A second definition may mean something else by the same name, so none of its parts serve the first.
   if (from.defined && from.pack != into.pack) return lost("definition", into.pack);

@@ -55,11 +55,13 @@ Model model_of_op(const Schema& op, const std::vector<ValueInfo>& inputs, size_t
   node.origin = std::make_shared<ir::Origin>(ir::Origin{"the node", op.name()});
   if (attributes) node.attributes = attributes->ir().graph->nodes.at(0)->attributes;
   for (const ValueInfo& input : inputs) {
-    ir::Value* value = node.inputs.emplace_back(input.name.empty() ? nullptr : graph.add_value(input.name, input.type));
+    ir::Value* value = input.name.empty() ? nullptr : graph.add_value(input.name, input.type);
+    node.inputs.push_back(value);
     if (value != nullptr) (value->is_constant() ? graph.initializers : graph.inputs).push_back(value);
   }
   for (size_t i = 0; i < output_count; ++i) {
-    ir::Value* output = node.outputs.emplace_back(graph.add_value(text("output ", i), {}));
+    ir::Value* output = graph.add_value(text("output ", i), {});
+    node.outputs.push_back(output);
     if (op.outputs.empty() || !op.output(i).has(TENON_PARAM_OPAQUE)) graph.add_output(output->name, output);
   }
   graph.add_node(std::move(node));

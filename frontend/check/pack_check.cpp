@@ -205,7 +205,10 @@ Report check_pack(const std::filesystem::path& file, SessionOptions options, uns
   options.device = "cpu";
   options.allow_fallback = true;
   Report report;
-  for (size_t next = 0; (next = run_child(file, options, seconds, next, report)) != 0;) continue;
+  size_t next = 0;
+  do {
+    next = run_child(file, options, seconds, next, report);
+  } while (next != 0);
   // What was checked may also be another pack's, such as the gradient of an op that this one extends.
   std::erase_if(report.checked, [&](const std::string& part) { return report.unchecked.erase(part) == 0; });
   return report;

@@ -53,7 +53,8 @@ class Cursor {
 
  private:
   std::string_view skip_spaces() {
-    return rest_ = rest_.substr(std::min(rest_.find_first_not_of(" \n"), rest_.size()));
+    rest_.remove_prefix(std::min(rest_.find_first_not_of(" \n"), rest_.size()));
+    return rest_;
   }
 
   std::string_view rest_;

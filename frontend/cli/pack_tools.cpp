@@ -22,9 +22,10 @@ constexpr TemplateFile template_files[] = {
 /// Puts each value in the place of its @key@.
 std::string filled(std::string_view form, const std::map<std::string, std::string, std::less<>>& values) {
   std::string made;
-  for (size_t open = 0; (open = form.find('@')) != std::string_view::npos;) {
+  for (size_t open = form.find('@'); open != std::string_view::npos; open = form.find('@')) {
     const size_t close = form.find('@', open + 1);
-    made.append(form.substr(0, open)).append(values.at(std::string(form.substr(open + 1, close - open - 1))));
+    const std::string key(form.substr(open + 1, close - open - 1));
+    made.append(form.substr(0, open)).append(values.at(key));
     form.remove_prefix(close + 1);
   }
   return made.append(form);
