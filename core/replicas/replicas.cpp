@@ -100,6 +100,15 @@ void Replicas::agree(const Texts& facts) const {
   if (!verdict.empty()) fail("the replicas differ: ", verdict.begin()->second);
 }
 
+std::optional<Replicas::Failure> Replicas::regroup(const std::string& message) const {
+  if (count_ == 1) return Failure{0, message};
+  if (!TENON_HAS(TenonCommunicator, communicator_, regroup) || communicator_->regroup == nullptr) return std::nullopt;
+  int32_t first_rank = 0;
+  const char* first_message = nullptr;
+  check(communicator_->regroup(message.c_str(), &first_rank, &first_message));
+  return Failure{first_rank, first_message};
+}
+
 void Replicas::send(int to, const Tensors& tensors) const { transmit(communicator_->send, to, tensors); }
 void Replicas::post(int to, const Tensors& tensors) const { transmit(communicator_->post, to, tensors); }
 

@@ -1,4 +1,5 @@
 // The communicator that the pack offers to the host, and the launch of replicas on this machine.
+#include <fcntl.h>
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -6,6 +7,7 @@
 
 #include <csignal>
 #include <fstream>
+#include <thread>
 
 #include "plugins/collectives/world.hpp"
 #include "tenon/communicator.h"
@@ -36,8 +38,9 @@ int supervise(pid_t mpirun, const sigset_t& awaited) {
     const timespec patience = {1, 0};  // another thread may take the SIGCHLD
     const int number = ::sigtimedwait(&awaited, nullptr, &patience);
     if (number < 0 || number == SIGCHLD) continue;
-    // Ctrl-C a second time ends the replicas at once.
-    if ((number == SIGINT && caught == SIGINT) || !ask_to_stop(mpirun)) ::kill(mpirun, SIGTERM);
+    // Ctrl-C or Ctrl-\ a second time ends the replicas at once.
+    const bool insists = number == caught && (number == SIGINT || number == SIGQUIT);
+    if (insists || !ask_to_stop(mpirun)) ::kill(mpirun, SIGTERM);
     caught = number;
   }
   if (caught != 0) return signal_status + caught;
@@ -47,6 +50,28 @@ int supervise(pid_t mpirun, const sigset_t& awaited) {
   require(number <= 0, "a replica was ended by signal ", number,
           ", so all have stopped; --resume continues from the last checkpoint");
   return status;
+}
+
+/// The end of a child, and the requests to end. Under nohup, SIGHUP stays ignored.
+sigset_t awaited_signals() {
+  sigset_t awaited;
+  ::sigemptyset(&awaited);
+  for (const int number : {SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGPWR}) {
+    ::sigaddset(&awaited, number);
+  }
+  struct sigaction on_hangup = {};
+  ::sigaction(SIGHUP, nullptr, &on_hangup);
+  if (on_hangup.sa_handler != SIG_IGN) ::sigaddset(&awaited, SIGHUP);
+  return awaited;
+}
+
+/// Copies a pipe to stderr until its writers have gone. mpirun would end the run if stderr lost its reader.
+void relay_to_stderr(int pipe) {
+  char bytes[4096];
+  for (ssize_t count = 0; (count = ::read(pipe, bytes, sizeof bytes)) != 0;) {
+    if (count > 0) std::fwrite(bytes, 1, count, stderr);
+  }
+  ::close(pipe);
 }
 
 int usable_cores() {
@@ -68,25 +93,29 @@ int run_mpirun(int replicas, const char* const* command) {
   const std::string count = to_text(replicas);
   // Left to itself, mpirun refuses root, binds each replica to one core, needs ssh, and probes for networks.
   std::vector<const char*> words = {"mpirun", "-n", count.c_str(), "--host", "localhost", "--oversubscribe"};
-  words.insert(words.end(), {"--allow-run-as-root", "--bind-to", "none", "--stdin", "none", "--quiet"});
-  words.insert(words.end(), {"--mca", "plm", "isolated", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"});
+  words.insert(words.end(), {"--allow-run-as-root", "--bind-to", "none", "--stdin", "none"});
+  words.insert(words.end(), {"--mca", "plm_rsh_agent", "false", "--mca", "pml", "ob1", "--mca", "btl", "self,vader"});
+  words.insert(words.end(), {"--mca", "orte_execute_quiet", "1"});  // Open MPI 5 ignores this, but refuses --quiet
   words.insert(words.end(), {"--mca", "mpi_yield_when_idle", replicas > usable_cores() ? "1" : "0"});
   for (; *command != nullptr; ++command) words.push_back(*command);
   words.push_back(nullptr);
 
-  sigset_t awaited;
+  const sigset_t awaited = awaited_signals();
   sigset_t earlier;
-  ::sigemptyset(&awaited);
-  for (const int number : {SIGINT, SIGTERM, SIGUSR1, SIGCHLD}) ::sigaddset(&awaited, number);
   std::signal(SIGCHLD, SIG_DFL);  // if it is ignored, the exit status is lost
   ::pthread_sigmask(SIG_BLOCK, &awaited, &earlier);
   const auto unblock = [](const sigset_t* mask) { ::pthread_sigmask(SIG_SETMASK, mask, nullptr); };
   const std::unique_ptr<const sigset_t, decltype(unblock)> restorer(&earlier, unblock);
 
+  int messages[2];
+  require(::pipe2(messages, O_CLOEXEC) == 0, "cannot start mpirun: ", std::string(std::strerror(errno)));
+  const std::jthread relay(relay_to_stderr, messages[0]);
   const pid_t mpirun = ::fork();
+  if (mpirun != 0) ::close(messages[1]);
   require(mpirun >= 0, "cannot start mpirun: ", std::string(std::strerror(errno)));
   if (mpirun > 0) return supervise(mpirun, awaited);
   unblock(&earlier);
+  ::dup2(messages[1], STDERR_FILENO);
   ::setpgid(0, 0);                     // Ctrl-C reaches only the parent
   ::prctl(PR_SET_PDEATHSIG, SIGTERM);  // and the parent's death leaves no replica behind
   ::execvp(words[0], const_cast<char* const*>(words.data()));
@@ -112,6 +141,13 @@ void send(int32_t to, const void* data, size_t bytes) { send_to(to, Channel::hos
 void post(int32_t to, const void* data, size_t bytes) { post_to(to, Channel::host, data, bytes); }
 void receive(int32_t from, void* data, size_t bytes) { receive_from(from, Channel::host, data, bytes); }
 
+void regroup_replicas(const char* message, int32_t* first_rank, const char** first_message) {
+  thread_local Failure first;
+  first = regroup(message);
+  *first_rank = first.rank;
+  *first_message = first.message.c_str();
+}
+
 /// Calls Function, and returns the message of what it throws.
 template <auto Function, class... Arguments>
 const char* offer(Arguments... arguments) noexcept {
@@ -125,8 +161,9 @@ const char* offer(Arguments... arguments) noexcept {
   }
 }
 
-const TenonCommunicator communicator = {sizeof communicator, offer<join_replicas>, offer<launch>, offer<sum>,
-                                        offer<send>,         offer<post>,          offer<receive>};
+const TenonCommunicator communicator = {
+    sizeof communicator, offer<join_replicas>, offer<launch>,  offer<sum>,
+    offer<send>,         offer<post>,          offer<receive>, offer<regroup_replicas>};
 
 }  // namespace
 

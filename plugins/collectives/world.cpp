@@ -4,12 +4,14 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <array>
 #include <climits>
 #include <condition_variable>
 #include <cstdlib>
 #include <cstring>
 #include <list>
 #include <map>
+#include <optional>
 #include <thread>
 #include <utility>
 
@@ -106,13 +108,14 @@ class World {
   /// Waits until test(&done) sets its flag. MPI's own waits either spin, which starves whatever shares the core, or
   /// yield, which loses a whole time slice to it. The background thread does share a core, and never spins.
   template <class Test>
-  void poll(Test test) const {
+  void poll(Test test) {
     const auto start = std::chrono::steady_clock::now();
     const bool spins = std::this_thread::get_id() != background_;
     int done = 0;
     for (check(test(&done)); done == 0; check(test(&done))) {
-      if (!spins || std::chrono::steady_clock::now() - start > longest_spin)
-        std::this_thread::sleep_for(progress_interval);
+      if (spins && std::chrono::steady_clock::now() - start <= longest_spin) continue;
+      heed_alarms();
+      std::this_thread::sleep_for(progress_interval);
     }
   }
 
@@ -137,6 +140,33 @@ class World {
     require(failure_.empty(), failure_);
   }
 
+  /// Each replica sends every other an alarm: its message, or an empty one if it was only stopped by another's. What
+  /// was under way stays unfinished on the old communicators, and new ones take their place.
+  Failure regroup(const std::string& message) {
+    {
+      std::unique_lock lock(queue_mutex_);
+      changed_.wait(lock, [&] { return queue_.empty(); });
+      failure_.clear();
+    }
+    Failure first;
+    call("their recovery from an error", [&] {
+      const std::string own = std::exchange(alarmed_, false) ? "" : message;
+      std::vector<MPI_Request> sends(place.replicas);
+      for (int rank = 0; rank < place.replicas; ++rank) {
+        check(MPI_Isend(own.data(), static_cast<int>(own.size()), MPI_BYTE, rank, 0, alarms_, &sends[rank]));
+      }
+      for (int rank = 0; rank < place.replicas; ++rank) {
+        const std::string theirs = await_alarm(rank);
+        if (first.message.empty()) first = {rank, theirs};
+      }
+      check(MPI_Waitall(place.replicas, sends.data(), MPI_STATUSES_IGNORE));
+      abandoned_posts_.splice(abandoned_posts_.end(), posted_);
+      groups_.clear();
+      check(MPI_Comm_dup(alarms_, &all));
+    });
+    return first;
+  }
+
   Place place;
   MPI_Comm all = MPI_COMM_NULL;
 
@@ -155,6 +185,7 @@ class World {
     require(level >= MPI_THREAD_SERIALIZED, "MPI was started without support for threads");
     check(MPI_Comm_dup(MPI_COMM_WORLD, &all));
     check(MPI_Comm_set_errhandler(all, MPI_ERRORS_RETURN));
+    check(MPI_Comm_dup(all, &alarms_));
     check(MPI_Comm_rank(all, &place.rank));
     check(MPI_Comm_size(all, &place.replicas));
     place.neighbours = count_neighbours();
@@ -184,6 +215,34 @@ class World {
     return count;
   }
 
+  void heed_alarms() {
+    int raised = 0;
+    check(MPI_Iprobe(MPI_ANY_SOURCE, 0, alarms_, &raised, MPI_STATUS_IGNORE));
+    alarmed_ = alarmed_ || raised != 0;
+    require(raised == 0, "another replica has failed");
+  }
+
+  /// The next message that has come from a rank, or from any.
+  static std::optional<std::string> take_arrived(int rank, MPI_Comm members) {
+    int arrived = 0;
+    int bytes = 0;
+    MPI_Status found;
+    check(MPI_Iprobe(rank, MPI_ANY_TAG, members, &arrived, &found));
+    if (arrived == 0) return std::nullopt;
+    check(MPI_Get_count(&found, MPI_BYTE, &bytes));
+    std::string message(bytes, 0);
+    check(MPI_Recv(message.data(), bytes, MPI_BYTE, found.MPI_SOURCE, found.MPI_TAG, members, MPI_STATUS_IGNORE));
+    return message;
+  }
+
+  /// Meanwhile it discards other messages, whose senders would wait for it and never see an alarm.
+  std::string await_alarm(int rank) const {
+    while (true) {
+      if (std::optional<std::string> alarm = take_arrived(rank, alarms_)) return *alarm;
+      if (!take_arrived(MPI_ANY_SOURCE, all)) std::this_thread::sleep_for(progress_interval);
+    }
+  }
+
   MPI_Comm communicator(Group group) {
     if (group.size == place.replicas) return all;
     const auto [entry, is_new] = groups_.try_emplace({group.stride, group.size}, MPI_COMM_NULL);
@@ -205,15 +264,17 @@ class World {
 
   /// Unmatched calls would hang, or mix unrelated data. The largest hash and the largest negated one show them.
   /// This is also where the members wait for each other.
-  void agree(const Transfer& transfer, int variant, MPI_Comm members) const {
+  void agree(const Transfer& transfer, int variant, MPI_Comm members) {
     const auto hash_of = std::hash<std::string_view>();
     const int64_t fields[] = {static_cast<int64_t>(hash_of(transfer.purpose)), static_cast<int64_t>(transfer.dtype),
                               transfer.count, variant};
     const auto hash = static_cast<int64_t>(hash_of({reinterpret_cast<const char*>(fields), sizeof fields}));
-    int64_t extremes[] = {hash, ~hash};
+    auto& pending = agreements_.emplace_back(std::array{hash, ~hash});
     MPI_Request request = MPI_REQUEST_NULL;
-    check(MPI_Iallreduce(MPI_IN_PLACE, extremes, 2, MPI_INT64_T, MPI_MAX, members, &request));
+    check(MPI_Iallreduce(MPI_IN_PLACE, pending.data(), 2, MPI_INT64_T, MPI_MAX, members, &request));
     poll([&](int* done) { return MPI_Test(&request, done, MPI_STATUS_IGNORE); });
+    const auto extremes = pending;
+    agreements_.pop_back();
     if (extremes[0] == ~extremes[1]) return;
 
     struct Account {
@@ -294,9 +355,14 @@ class World {
   pid_t process_ = ::getpid();  ///< a forked child is no replica
   std::thread::id background_;
 
-  std::mutex mpi_mutex_;  ///< also guards the next two
+  std::mutex mpi_mutex_;  ///< also guards this group
+  MPI_Comm alarms_ = MPI_COMM_NULL;
+  bool alarmed_ = false;  ///< another replica's alarm has failed a wait
   std::map<std::pair<int, int>, MPI_Comm> groups_;
   std::list<Posted> posted_;
+  // MPI may still use the memory of what an alarm has cut short.
+  std::list<Posted> abandoned_posts_;
+  std::list<std::array<int64_t, 2>> agreements_;
 
   std::mutex queue_mutex_;  ///< guards the rest
   std::condition_variable changed_;
@@ -383,6 +449,8 @@ void receive_from(int rank, Channel channel, void* data, size_t bytes) {
     check(MPI_Recv(static_cast<std::byte*>(data) + first, count, MPI_BYTE, rank, tag, world.all, MPI_STATUS_IGNORE));
   });
 }
+
+Failure regroup(const std::string& message) { return World::get().regroup(message); }
 
 void in_background(std::function<void()> transfers) {
   place().replicas == 1 ? transfers() : World::get().enqueue(std::move(transfers));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 
 #include "tenon/sdk/dtype.hpp"
 
@@ -50,6 +51,14 @@ enum class Channel { graph, host };
 void send_to(int rank, Channel channel, const void* data, size_t bytes);
 void post_to(int rank, Channel channel, const void* data, size_t bytes);
 void receive_from(int rank, Channel channel, void* data, size_t bytes);
+
+struct Failure {
+  int rank = -1;
+  std::string message;
+};
+
+/// As in tenon/communicator.h.
+Failure regroup(const std::string& message);
 
 /// Runs transfers on a thread of their own, in order. Any other transfer waits for them, and reports their failure.
 void in_background(std::function<void()> transfers);

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--stdin", "none"]
-ONE_HOST = ["--mca", "plm", "isolated", "--mca", "pml", "ob1"]
+ONE_HOST = ["--mca", "plm_rsh_agent", "false", "--mca", "pml", "ob1"]
 
 
 def mpirun(*programs, status=0, **options):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -37,6 +38,14 @@ class Replicas {
   Texts broadcast(const Texts& texts) const;
   /// Fails on every replica unless all have the same facts, and names the first that differs.
   void agree(const Texts& facts) const;
+
+  struct Failure {
+    int rank;
+    std::string message;
+  };
+  /// After an error, which may be this replica's alone: fails the calls in which the others wait, and returns when each
+  /// has called this too. Gives the failure that caused the others, or nothing if the communicator cannot do this.
+  std::optional<Failure> regroup(const std::string& message) const;
 
   /// The first may wait for the receiver; the second copies the tensors and returns at once.
   void send(int to, const Tensors& tensors) const;

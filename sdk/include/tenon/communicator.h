@@ -25,7 +25,8 @@ typedef struct TenonCommunicator {
   const char* (*join)(int32_t* rank, int32_t* replicas, int32_t* neighbours);
 
   /* Runs a command, which ends in a null pointer, as that many replicas on this host, and gives its exit status.
-   * SIGINT and SIGTERM reach the replicas as SIGUSR1, and the status is then 128 plus the signal's number. */
+   * SIGINT, SIGTERM and other requests to end reach the replicas as SIGUSR1, and the status is then 128 plus the
+   * signal's number. */
   const char* (*launch)(int32_t replicas, const char* const* command, int32_t* status);
 
   /* Replaces each number by its sum over all replicas, which must give the same `purpose` and `count`. */
@@ -36,6 +37,11 @@ typedef struct TenonCommunicator {
   const char* (*send)(int32_t to, const void* data, size_t bytes);
   const char* (*post)(int32_t to, const void* data, size_t bytes);
   const char* (*receive)(int32_t from, void* data, size_t bytes);
+
+  /* May be null or absent. A replica calls it after an error, with the message. That fails the calls and ops in which
+   * the others wait, so that they call it too. Once all have, what was under way is dropped and they can talk again.
+   * It gives the lowest rank that failed by itself, and its message, which lives as long as an error's. */
+  const char* (*regroup)(const char* message, int32_t* first_rank, const char** first_message);
 } TenonCommunicator;
 
 #ifdef __cplusplus
