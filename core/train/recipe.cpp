@@ -66,7 +66,9 @@ WeightGroup read_group(const OpEntry& op, const Setting& given, WeightGroup grou
 
 Recipe::Recipe(const TrainingOptions& options, const Registry& registry) : loss(read_loss(options.loss, registry)) {
   for (const Setting& name : options.metrics.as_list()) {
-    metrics.push_back(read_measure(find_role(registry, "metric", name), lowercase(name.text), options.loss));
+    Measure metric = read_measure(find_role(registry, "metric", name), lowercase(name.text), options.loss);
+    metric.lower_is_better = registry.role("minimized_metric:" + metric.name) == metric.op;
+    metrics.push_back(std::move(metric));
   }
   if (options.clip_grad_norm) {
     clip_norm = options.clip_grad_norm.as_real();

@@ -17,6 +17,7 @@ struct Measure {
   const OpEntry* op = nullptr;        ///< null for a loss that the model computes itself
   std::vector<std::string> operands;  ///< the model's value, and then arrays of the batch; "" is absent
   std::vector<ir::Attribute> attributes;
+  bool lower_is_better = true;
 };
 
 /// The optimizer's settings for some of the weights.

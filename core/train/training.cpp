@@ -329,6 +329,14 @@ std::map<std::string, Mean> TrainingSession::evaluate(const Batch& batch) {
   return state_->share(batch, std::mem_fn(&SharedStep::evaluate));
 }
 
+bool TrainingSession::lower_is_better(const std::string& result) const {
+  const Recipe& recipe = state_->recipe;
+  if (result == recipe.loss.name) return true;
+  const auto metric = std::ranges::find(recipe.metrics, result, &Measure::name);
+  require(metric != recipe.metrics.end(), "the session has no metric '", result, "'");
+  return metric->lower_is_better;
+}
+
 Tensors TrainingSession::gradients(const Tensors& batch) {
   return exclusive(state_->share(state_->as_batch(batch), std::mem_fn(&SharedStep::gradients)));
 }

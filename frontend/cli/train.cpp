@@ -1,5 +1,7 @@
 // tenon train and eval
+#include <fcntl.h>
 #include <fnmatch.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <csignal>
@@ -18,11 +20,28 @@ constexpr int signal_status = 128;
 
 std::atomic<int> caught_signal = 0;
 
-/// Ctrl-C a second time ends the process at once.
+/// Ctrl-C or Ctrl-\ a second time ends the process at once.
 void note_signal(int number) {
-  if (caught_signal.exchange(number) == SIGINT && number == SIGINT) {
-    std::signal(SIGINT, SIG_DFL);
-    std::raise(SIGINT);
+  if (caught_signal.exchange(number) == number && (number == SIGINT || number == SIGQUIT)) {
+    std::signal(number, SIG_DFL);
+    std::raise(number);
+  }
+}
+
+/// Those by which a user, a terminal, a scheduler or a limit ends a process. Under nohup, SIGHUP stays ignored.
+void catch_ending_signals() {
+  for (const int number : {SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGPWR}) {
+    std::signal(number, note_signal);
+  }
+  if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN) std::signal(SIGHUP, note_signal);
+}
+
+/// Training goes on when nobody reads its progress. The number of a stream that is closed would go to the next file
+/// that is opened, and the progress with it.
+void outlive_the_streams() {
+  std::signal(SIGPIPE, SIG_IGN);
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (::fcntl(stream, F_GETFD) < 0) ::open("/dev/null", O_RDWR);
   }
 }
 
@@ -69,7 +88,7 @@ void keep_weights(SessionFile& settings, const Model& model) {
 }
 
 int train(SessionFile settings, const Arguments& arguments) {
-  for (const int number : {SIGINT, SIGTERM, SIGUSR1}) std::signal(number, note_signal);
+  catch_ending_signals();
   TrainingSession session(settings.load_model(), settings.options, settings.training);
   const FitOptions options{.resume = arguments.resume, .should_stop = [] { return caught_signal != 0; }};
   return fit(session, settings, options) == FitEnd::interrupted ? signal_status + caught_signal : 0;
@@ -94,6 +113,7 @@ int eval(SessionFile settings, const Arguments& arguments) {
 }  // namespace
 
 int train_command(const Arguments& arguments) {
+  outlive_the_streams();
   const SessionFile settings = load_training_settings(arguments);
   require(!settings.output.empty(), "the key 'output' is missing");
   if (!settings.training.optimizer) settings.settings.refuse("train.optimizer is missing");

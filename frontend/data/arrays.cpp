@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "frontend/data/formats.hpp"
+#include "frontend/data/watched_file.hpp"
 #include "tenon/support/files.hpp"
 #include "tenon/support/text.hpp"
 
@@ -32,10 +33,8 @@ std::string extension_of(const fs::path& file) { return lowercase(file.extension
 /// A file in any of the formats, which its first bytes tell apart where they can.
 class ArrayFile {
  public:
-  explicit ArrayFile(fs::path file) : file_(std::move(file)) {
-    const MappedFile mapped(file_);
-    bytes_ = {mapped.bytes, mapped.owner};
-    within([&] { return file_.string(); }, [&] { open(); });
+  explicit ArrayFile(fs::path file) : file_(std::move(file)), bytes_(map_watched(file_)) {
+    read_unchanged(bytes_.owner, [&] { within([&] { return file_.string(); }, [&] { open(); }); });
   }
 
   /// Sorted. Nothing for a format that holds one array with no name.
@@ -48,12 +47,10 @@ class ArrayFile {
     if (names_ && !std::ranges::binary_search(*names_, name)) {
       fail(file_.string(), " has no array '", name, "'", suggest(name, *names_));
     }
-    return within([&] { return names_ ? text(file_.string(), ": array '", name, "'") : file_.string(); },
-                  [&] {
-                    if (names_) return npz_ ? npz_->read(name, like.dtype()) : parsed_.at(name);
-                    if (bytes_.view.starts_with("\x1f\x8b")) return gunzip_array(file_, like.dtype());
-                    return array_in(bytes_, parse_header(bytes_.view, like.dtype()));
-                  });
+    const auto place = [&] { return names_ ? text(file_.string(), ": array '", name, "'") : file_.string(); };
+    Tensor array;
+    read_unchanged(bytes_.owner, [&] { array = within(place, [&] { return decode(name, like.dtype()); }); });
+    return array;
   }
 
  private:
@@ -62,18 +59,28 @@ class ArrayFile {
     require(!bytes_.view.empty(), "the file is empty");
     require(!bytes_.view.starts_with("version https://git-lfs"), "it is a Git LFS pointer; run `git lfs pull`");
     if (extension_of(file_) == ".safetensors") {
-      parsed_ = parse_safetensors(bytes_).arrays;
+      parsed_ = parse_safetensors(bytes_);
       names_.emplace();
-      for (const auto& [name, tensor] : parsed_) names_->push_back(name);
+      for (const auto& [name, tensor] : parsed_.arrays) names_->push_back(name);
+      for (const auto& [name, trait] : parsed_.unsupported) names_->push_back(name);
+      std::ranges::sort(*names_);
       return;
     }
     if (bytes_.view.starts_with("PK")) names_ = npz_.emplace(bytes_).names();
   }
 
+  Tensor decode(const std::string& name, DType expected) const {
+    if (npz_) return npz_->read(name, expected);
+    if (parsed_.unsupported.contains(name)) fail(parsed_.unsupported.at(name), " is not supported");
+    if (names_) return parsed_.arrays.at(name);
+    if (bytes_.view.starts_with("\x1f\x8b")) return gunzip_array(file_, expected);
+    return array_in(bytes_, parse_header(bytes_.view, expected));
+  }
+
   fs::path file_;
   Bytes bytes_;
   std::optional<NpzReader> npz_;
-  Tensors parsed_;
+  Safetensors parsed_;
   std::optional<std::vector<std::string>> names_;
 };
 

@@ -1,9 +1,12 @@
 #include "frontend/data/batches.hpp"
 
+#include <zlib.h>
+
 #include <cstring>
 #include <numeric>
 #include <random>
 
+#include "frontend/data/watched_file.hpp"
 #include "tenon/arrays.hpp"
 #include "tenon/support/text.hpp"
 #include "tenon/support/threads.hpp"
@@ -35,6 +38,31 @@ std::vector<int64_t> first_numbers(int64_t count) {
   return numbers;
 }
 
+/// For an array that steps read as it is, when it is too late to notice a change to its file.
+Tensor apart_from_file(const Tensor& array) {
+  Tensor copy = array;
+  if (is_watched(array.owner())) read_unchanged(array.owner(), [&] { copy = array.clone(); });
+  return copy;
+}
+
+/// A data set may take minutes to read, so this takes no more than 64 MiB of it, and of a larger one 16.
+std::string array_checksum(const Tensor& array) {
+  constexpr size_t most_bytes = size_t{64} << 20;
+  constexpr size_t block_bytes = size_t{64} << 10;
+  constexpr size_t blocks = 256;
+  uLong crc = 0;
+  const auto add = [&](std::string_view bytes) {
+    if (!bytes.empty()) crc = crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+  };
+  add(to_text(array));
+  const std::string_view all = bytes_of(array);
+  read_unchanged(array.owner(), [&] {
+    if (all.size() <= most_bytes) return add(all);
+    for (size_t i = 0; i < blocks; ++i) add(all.substr((all.size() - block_bytes) * i / (blocks - 1), block_bytes));
+  });
+  return to_text(crc);
+}
+
 }  // namespace
 
 Tensor converted_for(const ValueInfo& input, const Tensor& array) {
@@ -55,7 +83,8 @@ Batches::Batches(std::string key, const Tensors& arrays, const std::vector<Array
     const auto array = found.find(input.name);
     if (array == found.end()) fail(key_, " has no array '", input.name, "'; it has ", join(names));
     require(array->second.has_shape(), key_, ": '", input.name, "' is not an array");
-    columns_.push_back({input, array->second});
+    const bool is_gathered = !whole_ && array->second.rank() > 0;
+    columns_.push_back({input, is_gathered ? array->second : apart_from_file(array->second)});
   }
   set_axes(settings.data.batch_axis);
   count_samples();
@@ -105,6 +134,12 @@ std::string Batches::describe_sample() const {
   return join(parts);
 }
 
+std::map<std::string, std::string> Batches::checksums() const {
+  std::map<std::string, std::string> sums;
+  for (const Column& column : columns_) sums[column.input.name] = array_checksum(column.array);
+  return sums;
+}
+
 void Batches::drop_last() {
   require(samples_ >= batch_size_, key_, " has ", samples_, " samples, so drop_last leaves no batch of ", batch_size_);
   count_ = samples_ / batch_size_;
@@ -144,9 +179,7 @@ Tensor Batches::take(Column& column, std::span<const int64_t> samples) const {
 
   const int64_t from_bytes = block_size * size_of(array.dtype());
   const int64_t to_bytes = block_size * size_of(column.buffer.dtype());
-  const ThreadScope scope(threads_);
-  const int64_t grain = ceil_div(least_parallel_bytes, blocks * to_bytes);
-  share_work(count, grain, [&](int64_t begin, int64_t end) {
+  const auto copy_samples = [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       for (int64_t block = 0; block < blocks; ++block) {
         const std::byte* from = array.raw() + (samples[i] * blocks + block) * from_bytes;
@@ -158,7 +191,11 @@ Tensor Batches::take(Column& column, std::span<const int64_t> samples) const {
         }
       }
     }
-  });
+  };
+  const ThreadScope scope(threads_);
+  const int64_t grain = ceil_div(least_parallel_bytes, blocks * to_bytes);
+  share_work(count, grain,
+             [&](int64_t begin, int64_t end) { read_unchanged(array.owner(), [&] { copy_samples(begin, end); }); });
   return column.buffer;
 }
 

@@ -13,7 +13,7 @@ namespace tenon {
 Tensor converted_for(const ValueInfo& input, const Tensor& array);
 
 /// Arrays with samples along axis 0; a scalar goes to every batch as it is. They are read and converted a batch at a
-/// time, so a mapped file may be larger than memory.
+/// time, so a mapped file may be larger than memory. Once such a file has changed, taking a batch fails.
 class Batches {
  public:
   /// Of `arrays`, or if there are none, of `sources`. `key` names them in errors.
@@ -27,6 +27,8 @@ class Batches {
   int64_t size(int64_t index) const { return std::min(batch_size_, samples_ - index * batch_size_); }
   /// Each array's type and the shape of its samples, in words.
   std::string describe_sample() const;
+  /// Of each array, by its name. That of a very large array covers only evenly spaced blocks.
+  std::map<std::string, std::string> checksums() const;
   /// The one batch is the arrays as they are, and they may differ in length.
   bool is_whole() const { return whole_; }
 

@@ -72,6 +72,8 @@ void write_npz(const std::filesystem::path& file, const Tensors& arrays);
 struct Safetensors {
   Tensors arrays;
   std::map<std::string, std::string> metadata;
+  /// The other arrays, each with what a Tensor cannot have: "its rank 20". One is an error only if it is read.
+  std::map<std::string, std::string> unsupported;
 };
 
 Safetensors parse_safetensors(const Bytes& file);

@@ -33,19 +33,29 @@ constexpr TypeName type_names[] = {{"BOOL", DType::boolean},
                                    {"F8_E5M2FNUZ", DType::float8e5m2fnuz},
                                    {"F8_E8M0", DType::float8e8m0}};
 
+const TypeName* type_of(const Setting& entry) {
+  return std::ranges::find(type_names, entry["dtype"].as_string(), &TypeName::first);
+}
+
+/// What a Tensor cannot have; empty if there is nothing.
+std::string unsupported_trait(const Setting& entry) {
+  require(entry["dtype"] && entry["shape"] && entry["data_offsets"].as_list().size() == 2,
+          "expected a dtype, a shape and two data_offsets");
+  if (type_of(entry) == std::end(type_names)) return "its element type " + entry["dtype"].text;
+  const size_t rank = entry["shape"].as_list().size();
+  return rank > max_rank ? text("its rank ", rank) : "";
+}
+
 /// `unclaimed` counts the bytes that no array has yet, so that small files cannot stand for many large copies.
 Tensor parse_entry(const Setting& entry, const Bytes& data, int64_t& unclaimed) {
   const std::vector<Setting> offsets = entry["data_offsets"].as_list();
-  require(entry["dtype"] && entry["shape"] && offsets.size() == 2, "expected a dtype, a shape and two data_offsets");
-  const auto* type = std::ranges::find(type_names, entry["dtype"].as_string(), &TypeName::first);
-  require(type != std::end(type_names), "its element type ", entry["dtype"].text, " is not supported");
   Shape shape;
   for (const Setting& size : entry["shape"].as_list()) shape.push_back(size.as_integer());
   const int64_t first = offsets[0].as_integer();
   const int64_t last = offsets[1].as_integer();
   require(first >= 0 && first <= last && last <= std::ssize(data.view), "the file is damaged or cut short: bytes ",
           first, " to ", last, " are not among its ", data.view.size());
-  const StoredArray stored{static_cast<size_t>(first), type->second, shape};
+  const StoredArray stored{static_cast<size_t>(first), type_of(entry)->second, shape};
   require(stored.end() == last, "it has ", last - first, " bytes; ", stored.dtype, shape, " takes ",
           stored.end() - first);
   unclaimed -= last - first;
@@ -68,10 +78,16 @@ Safetensors parse_safetensors(const Bytes& file) {
   for (const Setting& entry : header.entries()) {
     if (entry.key == metadata_key) {
       for (const Setting& item : entry.entries()) content.metadata[item.key] = item.as_string();
+      continue;
+    }
+    require(!content.arrays.contains(entry.key) && !content.unsupported.contains(entry.key),
+            "the file is damaged: it has two arrays named '", entry.key, "'");
+    const auto place = [&] { return text("array '", entry.key, "'"); };
+    const std::string trait = within(place, [&] { return unsupported_trait(entry); });
+    if (trait.empty()) {
+      content.arrays[entry.key] = within(place, [&] { return parse_entry(entry, data, unclaimed); });
     } else {
-      require(!content.arrays.contains(entry.key), "the file is damaged: it has two arrays named '", entry.key, "'");
-      content.arrays[entry.key] =
-          within([&] { return text("array '", entry.key, "'"); }, [&] { return parse_entry(entry, data, unclaimed); });
+      content.unsupported[entry.key] = trait;
     }
   }
   return content;

@@ -148,7 +148,8 @@ Monitor read_monitor(const Setting& train) {
   Names results = {"val_loss"};
   for (const Setting& metric : train["metrics"].as_list()) results.push_back("val_" + lowercase(metric.as_string()));
   Monitor monitor{results[read_choice(best["metric"], results)]};
-  monitor.maximize = best["mode"] ? read_choice(best["mode"], {"min", "max"}) == 1 : monitor.metric != "val_loss";
+  monitor.maximize = best["mode"] && read_choice(best["mode"], {"min", "max"}) == 1;
+  monitor.follows_metric = !best["mode"];
   if (stopping && !stopping["patience"]) stopping.refuse("needs patience");
   read_count(stopping["patience"], monitor.patience);
   read_amount(stopping["min_delta"], monitor.min_delta);

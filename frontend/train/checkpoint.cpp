@@ -2,6 +2,7 @@
 
 #include <zlib.h>
 
+#include "frontend/train/finite.hpp"
 #include "tenon/support/files.hpp"
 #include "tenon/support/text.hpp"
 #include "tenon/trainer.hpp"
@@ -54,8 +55,17 @@ Safetensors read_checkpoint(const std::filesystem::path& file) {
   return content;
 }
 
+std::optional<bool> has_checkpoint_mark(const std::filesystem::path& file) {
+  const MappedFile mapped(file);
+  try {
+    return parse_safetensors({mapped.bytes, mapped.owner}).metadata.contains(version_key);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 void save_checkpoint(const TrainingSession& session, const std::filesystem::path& file) {
-  Safetensors content{session.state()};
+  Safetensors content{finite_state(session)};
   if (session.replicas().leads()) write_checkpoint(file, std::move(content));
 }
 

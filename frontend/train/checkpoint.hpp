@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 
 #include "frontend/data/formats.hpp"
 
@@ -15,5 +16,9 @@ class DamagedCheckpoint : public Error {
 /// Adds the format's version and a checksum to the metadata.
 void write_checkpoint(const std::filesystem::path& file, Safetensors content);
 Safetensors read_checkpoint(const std::filesystem::path& file);
+
+/// Whether a safetensors file calls itself a checkpoint of Tenon's, in any format; nothing if it is too damaged to
+/// tell.
+std::optional<bool> has_checkpoint_mark(const std::filesystem::path& file);
 
 }  // namespace tenon

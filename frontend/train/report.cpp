@@ -10,6 +10,11 @@
 namespace tenon {
 namespace {
 
+/// Also tells a report from other pages, so it never changes.
+constexpr const char* page_opening =
+    "<!DOCTYPE html>\n<html lang='en'><meta charset='utf-8'>"
+    "<meta name='viewport' content='width=device-width, initial-scale=1'><title>";
+
 constexpr const char* style = R"(
 :root { color-scheme: light dark; --page: #f6f7f9; --card: #fff; --ink: #1c2430; --faint: #5d6877; --grid: #e3e7ec;
         --training: #2a6fdb; --validation: #d9600a }
@@ -186,6 +191,8 @@ std::string settings_text(const Setting& setting, size_t depth) {
 
 }  // namespace
 
+bool is_report(std::string_view start) { return start.starts_with(page_opening); }
+
 void write_report(const std::filesystem::path& file, const std::filesystem::path& metrics,
                   const SessionFile& settings) {
   const Curves curves = read_curves(metrics);
@@ -203,10 +210,8 @@ void write_report(const std::filesystem::path& file, const std::filesystem::path
   charts += chart("Samples per second", {"samples_per_second"}, curves);
 
   const std::string title = escaped(settings.output.string());
-  write_atomically(file, text("<!DOCTYPE html>\n<html lang='en'><meta charset='utf-8'>"
-                              "<meta name='viewport' content='width=device-width, initial-scale=1'><title>",
-                              title, "</title><style>", style, "</style>\n<h1>", title, "</h1><dl>", figures,
-                              "</dl>\n<main>\n", charts, "</main>\n<section><h2>Settings</h2><pre>",
+  write_atomically(file, text(page_opening, title, "</title><style>", style, "</style>\n<h1>", title, "</h1><dl>",
+                              figures, "</dl>\n<main>\n", charts, "</main>\n<section><h2>Settings</h2><pre>",
                               escaped(settings_text(settings.settings, 0)), "</pre></section></html>\n"));
 }
 

@@ -4,7 +4,6 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#include <cinttypes>
 #include <cstring>
 #include <utility>
 
@@ -17,12 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// The checkpoints go first, so that a run which is only half moved is never resumed.
-constexpr const char* run_files[] = {"checkpoints",    "model.onnx",  "model.onnx.data", "best.onnx",
-                                     "best.onnx.data", "report.html", "metrics.jsonl"};
-
-std::string checkpoint_name(int64_t step) { return text("step-", step, ".safetensors"); }
-
 void require_written(bool ok, const fs::path& file) {
   if (!ok) fail("cannot write ", file.string(), ": ", std::string(std::strerror(errno)));
 }
@@ -34,14 +27,14 @@ fs::path made_folder(const fs::path& folder) {
   return folder;
 }
 
-/// Those that write_atomically() leaves when it is killed.
-void remove_partial_files(const fs::path& folder) {
-  std::error_code no_folder;
-  for (const fs::path& file : fs::directory_iterator(folder, no_folder)) {
-    const std::string name = file.stem().stem();
-    const bool is_ours = name.starts_with("step-") || std::ranges::count(run_files, name) > 0;
-    if (is_ours && file.extension() == ".partial") fs::remove(file);
-  }
+/// The output folder, or its checkpoints, may be on a file system of their own.
+void move_file(const fs::path& from, const fs::path& to) {
+  made_folder(to.parent_path());
+  std::error_code error;
+  fs::rename(from, to, error);
+  if (!error) return;
+  fs::copy_file(from, to);
+  fs::remove(from);
 }
 
 }  // namespace
@@ -57,43 +50,32 @@ RunFolder::RunFolder(fs::path folder) : folder_(std::move(folder)), lock_(made_f
   // Some network file systems have no locks; those go without.
   const bool taken = ::flock(lock_.number, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
   require(!taken, "another run is writing to ", folder_.string(), "; wait for it, or set another output");
-  for (const fs::path& place : {folder_, folder_ / "checkpoints"}) remove_partial_files(place);
-}
-
-std::map<int64_t, fs::path, std::greater<>> RunFolder::checkpoints() const {
-  std::map<int64_t, fs::path, std::greater<>> found;
-  std::error_code no_folder;
-  for (const fs::path& file : fs::directory_iterator(folder_ / "checkpoints", no_folder)) {
-    int64_t step = 0;
-    const std::string name = file.filename();
-    if (std::sscanf(name.c_str(), "step-%" SCNd64, &step) == 1 && name == checkpoint_name(step)) found[step] = file;
-  }
-  return found;
+  files_of_run(folder_);  // refuses the folder before anything in it changes
+  remove_partial_files(folder_);
 }
 
 std::optional<Safetensors> RunFolder::newest_checkpoint() const {
-  for (const auto& [step, file] : checkpoints()) {
+  const auto found = list_checkpoints(folder_);
+  for (auto newest = found.rbegin(); newest != found.rend(); ++newest) {
+    const fs::path& file = newest->second;
     try {
       return read_checkpoint(file);
     } catch (const DamagedCheckpoint& error) {
       log::warning(error.what());
-      fs::rename(file, file.string() + ".damaged");
+      fs::rename(file, run_file::damaged(file));
     }
   }
   return std::nullopt;
 }
 
 void RunFolder::start(bool restart) {
-  const auto is_there = [&](const char* name) { return fs::exists(folder_ / name); };
-  const bool has_checkpoints = is_there("checkpoints") && !fs::is_empty(folder_ / "checkpoints");
-  const bool has_results = has_checkpoints || fs::exists(model()) || fs::exists(best_model());
-  if (restart ? has_results : std::ranges::any_of(run_files, is_there)) {
+  const std::vector<fs::path> earlier = files_of_run(folder_);
+  const auto is_result = [](const fs::path& name) { return name != run_file::metrics && name != run_file::report; };
+  if (restart ? std::ranges::any_of(earlier, is_result) : !earlier.empty()) {
     fs::path aside;
     for (int n = 1; aside.empty() || fs::exists(aside); ++n) aside = text(fs::canonical(folder_).string(), ".", n);
-    made_folder(aside);
-    for (const char* name : run_files) {
-      if (is_there(name)) fs::rename(folder_ / name, aside / name);
-    }
+    // In this order, a run that is only half moved either resumes from its newest checkpoint, or not at all.
+    for (const fs::path& name : earlier) move_file(folder_ / name, aside / name);
     log::info(text("moved the earlier run to ", aside.string()));
   }
   open_log(0);
@@ -123,13 +105,16 @@ void RunFolder::log(const std::string& line) {
   logged_bytes_ += std::ssize(bytes);
 }
 
-void RunFolder::add_checkpoint(int64_t step, Safetensors content, int64_t keep) {
+void RunFolder::add_checkpoint(int64_t step, Safetensors content) {
   require_written(::fdatasync(log_->number) == 0, metrics());
   content.metadata["logged_bytes"] = to_text(logged_bytes_);
-  write_checkpoint(made_folder(folder_ / "checkpoints") / checkpoint_name(step), std::move(content));
-  for (const auto& [older, file] : checkpoints()) {
-    if (keep-- <= 0) fs::remove(file);
-  }
+  made_folder(folder_ / run_file::checkpoints);
+  write_checkpoint(folder_ / run_file::checkpoint(step), std::move(content));
+}
+
+void RunFolder::keep_checkpoints(int64_t count) const {
+  auto found = list_checkpoints(folder_);
+  for (; std::ssize(found) > count; found.erase(found.begin())) fs::remove(found.begin()->second);
 }
 
 }  // namespace tenon

@@ -6,31 +6,33 @@
 #include <string>
 
 #include "frontend/data/formats.hpp"
+#include "frontend/train/run_files.hpp"
 
 namespace tenon {
 
-/// While it lives, no other run can use the folder.
+/// While it lives, no other run can use the folder. It touches no file that a run did not write.
 class RunFolder {
  public:
   explicit RunFolder(std::filesystem::path folder);
 
-  std::filesystem::path model() const { return folder_ / "model.onnx"; }
-  std::filesystem::path best_model() const { return folder_ / "best.onnx"; }
-  std::filesystem::path metrics() const { return folder_ / "metrics.jsonl"; }
-  std::filesystem::path report() const { return folder_ / "report.html"; }
+  std::filesystem::path model() const { return folder_ / run_file::model; }
+  std::filesystem::path best_model() const { return folder_ / run_file::best_model; }
+  std::filesystem::path metrics() const { return folder_ / run_file::metrics; }
+  std::filesystem::path report() const { return folder_ / run_file::report; }
 
   /// The newest whole checkpoint. Newer, damaged ones get a warning and the suffix `.damaged`.
   std::optional<Safetensors> newest_checkpoint() const;
 
-  /// One of these comes before the rest. The first moves an earlier run's files, and no others, to `<folder>.N`;
+  /// One of these comes before the rest. The first moves an earlier run's files to `<folder>.N`;
   /// for a `restart`, it keeps only a run that got as far as a model or a checkpoint.
   void start(bool restart);
   /// Drops what was logged after the checkpoint.
   void resume(const Safetensors& checkpoint);
 
   void log(const std::string& line);
-  /// Then deletes all but the newest `keep`.
-  void add_checkpoint(int64_t step, Safetensors content, int64_t keep);
+  void add_checkpoint(int64_t step, Safetensors content);
+  /// Deletes all but the newest `count`.
+  void keep_checkpoints(int64_t count) const;
 
  private:
   class Descriptor {
@@ -42,7 +44,6 @@ class RunFolder {
     const int number;
   };
 
-  std::map<int64_t, std::filesystem::path, std::greater<>> checkpoints() const;
   void open_log(int64_t length);
 
   std::filesystem::path folder_;

@@ -5,6 +5,7 @@
 
 #include "frontend/data/json.hpp"
 #include "frontend/train/batch_size.hpp"
+#include "frontend/train/finite.hpp"
 #include "frontend/train/progress.hpp"
 #include "frontend/train/report.hpp"
 #include "frontend/train/run_folder.hpp"
@@ -16,6 +17,12 @@ namespace {
 
 /// Without `checkpoint.every`, about this much work is the most that a crash loses.
 constexpr double seconds_between_checkpoints = 300;
+
+// In the metadata of checkpoints.
+constexpr const char* validation_due_key = "validation is due";
+constexpr std::string_view checksum_prefix = "checksum of ";
+
+constexpr std::string_view validation_prefix = "val_";
 
 using Results = std::map<std::string, double>;
 
@@ -37,8 +44,20 @@ Results evaluate_batches(TrainingSession& session, const SessionFile& settings, 
     }
   }
   Results results;
-  for (const auto& [name, mean] : means) results["val_" + name] = mean.value();
+  for (const auto& [name, mean] : means) results[text(validation_prefix, name)] = mean.value();
   return results;
+}
+
+std::string describe_weights(const TrainingSession& session) {
+  int64_t weights = 0;
+  int64_t elements = 0;
+  for (const WeightInfo& initializer : session.initializers()) {
+    if (!initializer.trains) continue;
+    weights += 1;
+    elements += initializer.value.type.count();
+  }
+  const auto counted = [](int64_t count, const char* noun) { return text(count, " ", noun, count == 1 ? "" : "s"); };
+  return text("training ", counted(weights, "weight"), " with ", counted(elements, "element"));
 }
 
 class Loop {
@@ -69,37 +88,80 @@ class Loop {
   }
 
   FitEnd run() {
+    Progress progress(step_, total_, options_.show_progress && replicas_.leads());
+    progress.say(describe_weights(session_));
+    if (step_ > 0) progress.say(text("resuming after step ", step_, " of ", total_));
+    try {
+      const FitEnd end = train(progress);
+      await_replica_0();
+      return end;
+    } catch (const std::exception& error) {
+      if (!writes_) throw;
+      const std::optional<Replicas::Failure> first = replicas_.regroup(error.what());
+      if (!first) throw;
+      rescue(progress);
+      await_replica_0();
+      if (first->rank == replicas_.rank()) throw;
+      fail("stopped by replica ", first->rank, ": ", first->message);
+    }
+  }
+
+ private:
+  FitEnd train(Progress& progress) {
     const Stopwatch clock;
     const int64_t first = step_;
-    Progress progress(step_, total_, options_.show_progress && replicas_.leads());
-    if (step_ > 0) progress.say(text("resuming after step ", step_, " of ", total_));
-    bool interrupted = false;
-    while (step_ < total_ && !out_of_patience() && !interrupted) {
-      take_step(progress);
-      const int64_t interval = loop_.validate_every > 0 ? loop_.validate_every : steps_per_epoch_;
-      if (validation_ && (step_ % interval == 0 || step_ == total_)) validate(progress);
-      // Signals and clocks differ between replicas, and they must decide alike.
-      const bool asks_to_stop = options_.should_stop && options_.should_stop();
-      const std::vector<double> votes =
-          replicas_.sum("the end of a step", {asks_to_stop ? 1.0 : 0.0, checkpoint_is_due() ? 1.0 : 0.0});
-      interrupted = votes[0] > 0;
-      if (writes_ && (interrupted || step_ == total_ || out_of_patience() || votes[1] > 0)) checkpoint();
-    }
+    const bool interrupted = !take_steps(progress);
     if (folder_) write_report(folder_->report(), folder_->metrics(), settings_);
     if (interrupted && step_ < total_) {
       progress.say(text("stopped after step ", step_, folder_ ? "; resuming continues from its checkpoint" : ""));
-      return ended(FitEnd::interrupted);
+      return FitEnd::interrupted;
     }
     if (out_of_patience()) {
       progress.say(text("stopped early: ", loop_.monitor.metric, " has not improved in ", stale_, " validations"));
     }
-    if (writes_) session_.save(folder_ ? folder_->model() : "");
+    if (writes_) save_model(folder_ ? folder_->model() : "");
     progress.say(text("trained ", step_ - first, " steps in ", duration_text(clock.seconds()),
                       folder_ ? "; wrote " + folder_->model().string() : ""));
-    return ended(step_ < total_ ? FitEnd::stopped_early : FitEnd::finished);
+    return step_ < total_ ? FitEnd::stopped_early : FitEnd::finished;
   }
 
- private:
+  /// False if it was asked to stop.
+  bool take_steps(Progress& progress) {
+    while (validation_is_due_ || (step_ < total_ && !out_of_patience())) {
+      if (!validation_is_due_) take_step(progress);
+      if (validation_is_due_) validate(progress);
+      // Signals and clocks differ between replicas, and they must decide alike.
+      const bool asks_to_stop = options_.should_stop && options_.should_stop();
+      const std::vector<double> votes =
+          replicas_.sum("the end of a step", {asks_to_stop ? 1.0 : 0.0, checkpoint_is_due() ? 1.0 : 0.0});
+      const bool stops = votes[0] > 0;
+      if (writes_ && (stops || step_ == total_ || out_of_patience() || votes[1] > 0)) {
+        checkpoint();
+        if (folder_) folder_->keep_checkpoints(loop_.checkpoints_kept);
+      }
+      if (stops) return false;
+    }
+    return true;
+  }
+
+  /// After an error, keeps the steps that no checkpoint has. Their weights may be the error's cause, so the older
+  /// checkpoints all stay. The first error is the one to raise, so one in here is only a warning.
+  void rescue(Progress& progress) {
+    try {
+      replicas_.agree({{"the step", to_text(step_)}});
+      if (step_ == checkpointed_step_) return;
+      checkpoint();
+      progress.say(text("wrote a checkpoint after step ", step_, ", from which resuming continues"));
+    } catch (const std::exception& error) {
+      if (folder_) log::warning(text("there is no checkpoint after step ", step_, ": ", std::string(error.what())));
+    }
+  }
+
+  void save_model(const std::filesystem::path& file) const {
+    finite_state(session_);
+    session_.save(file);
+  }
+
   void agree_on_the_run() const {
     if (replicas_.count() == 1) return;
     Replicas::Texts facts = fixed_settings();
@@ -115,10 +177,7 @@ class Loop {
   }
 
   /// No replica leaves before replica 0 has written everything.
-  FitEnd ended(FitEnd end) const {
-    replicas_.sum("the end of training", {0});
-    return end;
-  }
+  void await_replica_0() const { replicas_.sum("the end of training", {0}); }
 
   /// Only replica 0 touches the folder, so the hosts need not share it.
   void open_folder() {
@@ -129,17 +188,38 @@ class Loop {
       return;
     }
     within([&] { return "cannot resume from " + settings_.output.string(); }, [&] { restore(checkpoint); });
-    if (folder_) folder_->resume(checkpoint);
+    if (!folder_) return;
+    warn_of_other_data(checkpoint);
+    folder_->resume(checkpoint);
+  }
+
+  void note_checksums(const char* key, const Batches& batches) {
+    for (const auto& [name, sum] : batches.checksums()) {
+      checksums_[text(checksum_prefix, "'", name, "' in ", key)] = sum;
+    }
+  }
+
+  /// Going on with corrected or new data is often meant, so it is allowed.
+  void warn_of_other_data(const Safetensors& checkpoint) const {
+    std::vector<std::string> changed;
+    for (const auto& [key, sum] : checksums_) {
+      const auto saved = checkpoint.metadata.find(key);
+      if (saved == checkpoint.metadata.end() || saved->second == sum) continue;
+      changed.push_back(key.substr(checksum_prefix.size()));
+    }
+    if (!changed.empty()) log::warning("the data differs from that of the checkpoint: " + join(changed));
   }
 
   /// Returns the checkpoint to resume from, or an empty one.
   Safetensors take_folder() {
-    folder_.emplace(settings_.output);
-    for (const std::filesystem::path& file : {folder_->model(), folder_->best_model()}) {
+    for (const char* name : {run_file::model, run_file::best_model}) {
       std::error_code absent;
-      require(!std::filesystem::equivalent(settings_.model, file, absent), "the model ", settings_.model.string(),
-              " is in the output folder, where it would be replaced; set another output");
+      require(!std::filesystem::equivalent(settings_.model, settings_.output / name, absent), "the model ",
+              settings_.model.string(), " is in the output folder, where it would be replaced; set another output");
     }
+    note_checksums("data.train", train_);
+    if (validation_) note_checksums("data.validation", *validation_);
+    folder_.emplace(settings_.output);
     return options_.resume ? folder_->newest_checkpoint().value_or(Safetensors()) : Safetensors();
   }
 
@@ -160,13 +240,18 @@ class Loop {
   }
 
   void checkpoint() {
-    Safetensors content{session_.state(), fixed_settings()};
+    // An attempt that fails is not repeated for the same step.
+    checkpointed_step_ = step_;
+    Safetensors content{within([&] { return text("after step ", step_); }, [&] { return finite_state(session_); }),
+                        fixed_settings()};
+    content.metadata.insert(checksums_.begin(), checksums_.end());
     content.metadata["step"] = to_text(step_);
+    if (validation_is_due_) content.metadata[validation_due_key] = "true";
     if (best_) {
       content.metadata["best " + loop_.monitor.metric] = to_text(Json(*best_));
       content.metadata["validations since the best"] = to_text(stale_);
     }
-    if (folder_) folder_->add_checkpoint(step_, std::move(content), loop_.checkpoints_kept);
+    if (folder_) folder_->add_checkpoint(step_, std::move(content));
     since_checkpoint_ = {};
   }
 
@@ -181,6 +266,8 @@ class Loop {
     session_.set_state(checkpoint.arrays);
     step_ = saved("step").as_integer();
     require(step_ >= 0 && step_ <= total_, "the checkpoint is at step ", step_, ", and this run has ", total_);
+    checkpointed_step_ = step_;
+    validation_is_due_ = validation_ && checkpoint.metadata.contains(validation_due_key);
     if (checkpoint.metadata.contains("best " + loop_.monitor.metric)) {
       best_ = saved("best " + loop_.monitor.metric).as_real();
       stale_ = saved("validations since the best").as_integer();
@@ -206,6 +293,8 @@ class Loop {
       samples += train_.size(i);
     }
     ++step_;
+    const int64_t interval = loop_.validate_every > 0 ? loop_.validate_every : steps_per_epoch_;
+    validation_is_due_ = validation_ && (step_ % interval == 0 || step_ == total_);
     record({{"step", step_},
             {"loss", loss},
             {"lr", session_.learning_rate() * factor},
@@ -223,17 +312,20 @@ class Loop {
       members.emplace_back(name, value);
       line += text("  ", name, " ", value);
     }
-    record(members);
     const bool is_best = !loop_.monitor.metric.empty() && note_result(results.at(loop_.monitor.metric));
-    if (is_best && writes_) session_.save(folder_ ? folder_->best_model() : "");
+    validation_is_due_ = false;
+    record(members);
     progress.say(is_best ? line + "  (best)" : line);
   }
 
-  /// Whether it is the best so far. One that is better by no more than min_delta is not.
+  /// Saves the model if the result is the best so far. One that is better by no more than min_delta is not.
   bool note_result(double value) {
     const Monitor& monitor = loop_.monitor;
+    const std::string measure = monitor.metric.substr(validation_prefix.size());
+    const bool maximizes = monitor.follows_metric ? !session_.lower_is_better(measure) : monitor.maximize;
     const bool improves =
-        std::isfinite(value) && (!best_ || (monitor.maximize ? value - *best_ : *best_ - value) > monitor.min_delta);
+        std::isfinite(value) && (!best_ || (maximizes ? value - *best_ : *best_ - value) > monitor.min_delta);
+    if (improves && writes_) save_model(folder_ ? folder_->best_model() : "");
     stale_ = improves ? 0 : stale_ + 1;
     if (improves) best_ = value;
     return improves;
@@ -259,9 +351,12 @@ class Loop {
   int64_t steps_per_epoch_ = 0;
   int64_t total_ = 0;
   int64_t shuffled_epoch_ = -1;
+  std::map<std::string, std::string> checksums_;  ///< of the data; replica 0's
   Stopwatch since_checkpoint_;
+  int64_t checkpointed_step_ = 0;
 
   int64_t step_ = 0;
+  bool validation_is_due_ = false;  ///< after step_
   std::optional<double> best_;
   int64_t stale_ = 0;  ///< validations since the best
 };

@@ -264,6 +264,7 @@ TENON_OPS(pack) {
       .kernel<int64_t>(edit_distance);
 
   with_ctc_lengths(session_op(pack, "LabelErrorRate", "metric:label_error_rate"))
+      .role("minimized_metric:label_error_rate")
       .doc("The edits from the beam search's best path to the target, per target label.")
       .attribute("beam_width", 16)
       .expansion(label_error_rate)

@@ -6,6 +6,9 @@ using namespace tenon;
 TENON_OPS(pack) {
   pack.op("com.test", "QuarticLoss", 1)
       .role("loss:quartic")
+      .role("metric:quartic_error")
+      .role("minimized_metric:quartic_error")
+      .role("metric:quartic_score")
       .input("output", "T")
       .input("target", "T")
       .output("sum", "T")

@@ -91,6 +91,8 @@ class TrainingSession {
   /// "loss" and each metric, from the model's inference form.
   std::map<std::string, Mean> evaluate(const Tensors& batch);
   std::map<std::string, Mean> evaluate(const Batch& batch);
+  /// Of one of those results. A metric's pack declares it.
+  bool lower_is_better(const std::string& result) const;
   /// Each weight's gradient, with no update.
   Tensors gradients(const Tensors& batch);
   /// Inference with the current weights, on exactly the model's inputs.

@@ -45,6 +45,7 @@ struct Monitor {
   bool maximize = false;
   int64_t patience = 0;  ///< 0: never stop early
   double min_delta = 0;
+  bool follows_metric = false;  ///< the metric's own direction holds, and not `maximize`
 };
 
 /// The keys under `train:` that drive the loop.

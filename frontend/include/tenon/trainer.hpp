@@ -25,14 +25,16 @@ struct FitOptions {
 
 enum class FitEnd { finished, stopped_early, interrupted };
 
-/// Trains as `settings` say, and writes their output folder, if they have one.
+/// Trains as `settings` say, and writes their output folder, if they have one. An error during the run leaves a
+/// checkpoint of the last step that was done.
 FitEnd fit(TrainingSession& session, const SessionFile& settings, const FitOptions& options = {});
 
 /// "val_loss", "val_accuracy" and so on over `arrays`, or without any, over the validation files.
 std::map<std::string, double> evaluate(TrainingSession& session, const SessionFile& settings,
                                        const Tensors& arrays = {});
 
-/// The session's state alone, for a loop of the caller's own. Loading takes the checkpoints of fit() too.
+/// The session's state alone, for a loop of the caller's own. Loading takes the checkpoints of fit() too. A state
+/// that is not finite is refused.
 void save_checkpoint(const TrainingSession& session, const std::filesystem::path& file);
 void load_checkpoint(TrainingSession& session, const std::filesystem::path& file);
 

@@ -67,11 +67,12 @@ def test_a_killed_launcher_leaves_no_replica(project):
     assert_resumes(project)
 
 
-def test_ctrl_c_writes_a_checkpoint(project):
-    with training(project, "replicas=2") as (process, _):
-        process.send_signal(signal.SIGINT)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_a_signal_writes_a_checkpoint(project, number):
+    with training(project, "replicas=2", launcher=["env", "--default-signal"]) as (process, _):
+        process.send_signal(number)
         assert "stopped after step" in stderr_at_the_end(process)
-        assert process.returncode == 128 + signal.SIGINT
+        assert process.returncode == 128 + number
     assert project.checkpoints()[-1] == project.logged("step")[-1]
 
 

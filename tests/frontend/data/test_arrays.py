@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import zipfile
 
 import ml_dtypes
@@ -129,6 +130,23 @@ def test_a_safetensors_file_names_each_array_once(echo, tmp_path):
     header = f"{{{', '.join(entries)}}}".encode()
     (tmp_path / "in.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
     assert "two arrays named 'x0'" in echo(random(1), "in.safetensors", status=1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "words"),
+    [("C64", [1], "element type C64"), ("F4", [16], "element type F4"), ("F64", [1] * 17, "rank 17")],
+)
+def test_an_unsupported_array_in_a_safetensors_file_matters_only_if_it_is_read(echo, tmp_path, dtype, shape, words):
+    def write(odd, plain):
+        entries = {odd: {"dtype": dtype, "shape": shape, "data_offsets": [0, 8]}}
+        header = json.dumps(entries | {plain: {"dtype": "F32", "shape": [2], "data_offsets": [8, 16]}}).encode()
+        (tmp_path / "in.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8) + x.tobytes())
+
+    x = random(2)
+    write("other", "x0")
+    assert_close(echo(x, "x0=in.safetensors"), x, 0)
+    write("x0", "other")
+    assert f"'x0': its {words} is not supported" in echo(x, "x0=in.safetensors", status=1)
 
 
 def test_a_flipped_bit_in_an_npz(echo, tmp_path):

@@ -38,7 +38,8 @@ def undisturbed(project, *more):
 
 def start_until(project, logged_bytes, *more):
     """Starts a run, and returns when it has logged that much."""
-    process = subprocess.Popen([TENON, *project.arguments("train", *SETTINGS, *more)], stderr=subprocess.DEVNULL)
+    command = ["env", "--default-signal", TENON, *project.arguments("train", *SETTINGS, *more)]
+    process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
     log = project.output / "metrics.jsonl"
     while process.poll() is None and not (log.exists() and log.stat().st_size >= logged_bytes):
         time.sleep(0.0002)
@@ -60,7 +61,7 @@ def test_killed_at_random_moments(project):
     assert not list(project.output.rglob("*.partial"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU])
 def test_a_signal_writes_a_checkpoint_first(project, number):
     endless = "train.steps=1000000000", "train.schedule=constant", "train.validate_every=1"
     process = start_until(project, 2000, *endless)
@@ -118,6 +119,18 @@ def test_resuming_another_run_is_refused(project, change):
     project.train()
     assert "cannot resume" in project.train("--resume", change, status=1).stderr
     assert len(project.logged("loss")) == 6
+
+
+@pytest.mark.parametrize(("key", "name"), [("train", "x"), ("train", "label"), ("validation", "x")])
+def test_resuming_on_other_data_warns(project, key, name):
+    project.train()
+    assert "differs" not in project.train("--resume", "train.epochs=2").stderr
+    arrays = dict(np.load(project.folder / f"{key}.npz"))
+    arrays[name][-1] = (arrays[name][-1] + 1) % 3
+    np.savez(project.folder / f"{key}.npz", **arrays)
+    message = project.train("--resume", "train.epochs=3").stderr
+    assert f"the data differs from that of the checkpoint: '{name}' in data.{key}\n" in message
+    assert len(project.logged("loss")) == 18
 
 
 def test_a_full_disk_loses_no_checkpoint(project):

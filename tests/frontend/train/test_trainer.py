@@ -8,9 +8,12 @@ import subprocess
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
 
+import tenon
 from support import assert_close, cli, random
 from support.command import TENON
+from support.packs import pack_of_tests
 from support.training import LINEAR, Project, cut, reference, reference_sgd, weights_of, with_weights
 
 
@@ -153,6 +156,45 @@ def test_the_best_accuracy_is_the_highest(project):
     )
 
 
+@pytest.mark.parametrize(
+    ("best", "choose"),
+    [
+        ("val_quartic_error", min),
+        ("val_quartic_score", max),
+        ("{metric: val_quartic_error, mode: max}", max),
+        ("{metric: val_quartic_score, mode: min}", min),
+    ],
+)
+def test_a_pack_gives_its_metrics_their_directions(project, best, choose):
+    """The two metrics are one op, and only the first is declared as minimized."""
+    np.savez(project.folder / "data.npz", x=project.samples["x"], t=random(22, 3))
+    settings = [f"plugins=[{pack_of_tests('recipes')}]", "data={train: data.npz, validation: data.npz}"]
+    settings += ["train.loss={type: quartic, output: y, target: t}", "train.metrics=[quartic_error, quartic_score]"]
+    project.train(*settings, "train.optimizer.lr=1e-4", "train.epochs=4", f"train.best={best}", cwd=project.folder)
+    results = project.logged("val_quartic_error")
+    data, weights = np.load(project.folder / "data.npz"), weights_of(project.output / "best.onnx")
+    assert min(results) < 0.999 * max(results)
+    assert np.mean((data["x"] @ weights["w"] + weights["b"] - data["t"]) ** 4) == pytest.approx(choose(results), 1e-5)
+
+
+def test_training_goes_on_while_an_error_rate_falls(tmp_path):
+    x = np.eye(4, dtype=np.float32)[[[1, 2, 3], [3, 1, 2]]]
+    data = {"x": x, "label": x.argmax(2), "steps": np.full(2, 3), "lengths": np.full(2, 3)}
+    loss = {"type": "ctc", "output": "y", "target": "label", "input_lengths": "steps", "target_lengths": "lengths"}
+    model = with_weights("g (float[N, 3, 4] x) => (float[N, 3, 4] y) { y = MatMul(x, w) }", w=-2 * np.eye(4, dtype="f"))
+    trainer = tenon.TrainingSession(model, loss=loss, optimizer={"type": "adam", "lr": 0.3}, metrics="label_error_rate")
+    trainer.fit(data, data, epochs=50, best="val_label_error_rate", early_stopping=8, output=tmp_path, progress=False)
+    records = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    rates = [record["val_label_error_rate"] for record in records if "epoch" in record]
+    assert rates[0] > 0 and rates.index(0) == len(rates) - 9
+    assert ((x @ weights_of(tmp_path / "best.onnx")["w"]).argmax(2) == data["label"]).all()
+
+
+def test_it_says_how_much_trains(project):
+    assert "training 2 weights with 18 elements" in project.train().stderr
+    assert "training 1 weight with 3 elements" in project.train("train.freeze=[w]").stderr
+
+
 def test_eval_takes_the_trained_weights_and_does_not_refill_them(project):
     def evaluate(*more):
         return json.loads(cli(*project.arguments("eval", "--json", "train.init={w: {type: normal}}", *more)).stdout)
@@ -171,6 +213,31 @@ def test_an_earlier_run_is_moved_aside(project):
     for folder, rate in {"out.1": 0.1, "out.2": 0.2, "out": 0.3}.items():
         assert project.logged("lr", project.folder / folder)[0] == pytest.approx(rate)
         assert (project.folder / folder / "model.onnx").exists()
+
+
+def test_the_users_files_in_the_output_folder_stay(project):
+    names = ["notes.txt", "checkpoints/epoch-3.pt", "checkpoints/step-1/optimizer.pt", "step-2.zip.partial"]
+    for name in names:
+        (project.output / name).parent.mkdir(parents=True, exist_ok=True)
+        (project.output / name).write_text(name)
+    for _ in range(2):
+        project.train("output=.", "train.checkpoint={every: 2, keep: 1}", cwd=project.output)
+    assert [(project.output / name).read_text() for name in names] == names
+    moved = {str(file.relative_to(project.folder / "out.1")) for file in project.folder.glob("out.*/**/*.*")}
+    assert moved == {"checkpoints/step-6.safetensors", "model.onnx", "metrics.jsonl", "report.html"}
+
+
+@pytest.mark.parametrize("more", [[], ["--resume"]])
+@pytest.mark.parametrize(
+    "name", ["model.onnx", "best.onnx", "metrics.jsonl", "report.html", "checkpoints", "checkpoints/step-6.safetensors"]
+)
+def test_a_users_file_under_a_name_that_a_run_needs_is_refused(project, name, more):
+    content = safetensors.numpy.save({"w": random(2)}) if "step" in name else b'{"step": 1, "reward": 2}\n'
+    file = project.output / name
+    file.parent.mkdir(parents=True)
+    file.write_bytes(content)
+    assert f"{name} is in the output folder, but no run of Tenon wrote it" in project.train(*more, status=1).stderr
+    assert file.read_bytes() == content and not (project.folder / "out.1").exists()
 
 
 def test_the_input_model_is_never_replaced(project):
