@@ -31,4 +31,6 @@ add_subdirectory(${PROJECT_SOURCE_DIR}/examples/builder examples/builder)
 
 if(CMAKE_BUILD_TYPE STREQUAL Sanitize)
   add_subdirectory(fuzz)
+else()
+  add_subdirectory(races)
 endif()
