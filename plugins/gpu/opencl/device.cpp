@@ -176,22 +176,46 @@ class OpenClStream final : public Stream {
   }
 
   void multiply(const Products& p, Array a, Array b, Array c) override {
-    const auto order = [](const Products::Operand& x) {
-      return x.transposed ? CLBlastTransposeYes : CLBlastTransposeNo;
-    };
-    const auto start = [](Array x) { return x.pointer.offset / size_of(x.dtype); };
-    cl_command_queue queue = queue_.get();
-    const auto run = [&](auto gemm) {
-      check(gemm(CLBlastLayoutRowMajor, order(p.a), order(p.b), p.m, p.n, p.k, 1, buffer(a.pointer), start(a),
-                 p.a.row_stride, p.a.batch_stride, buffer(b.pointer), start(b), p.b.row_stride, p.b.batch_stride, 0,
-                 buffer(c.pointer), start(c), p.n, p.m * p.n, p.batch, &queue, nullptr),
-            "CLBlast's GemmStridedBatched");
-    };
-    if (c.dtype == DType::float32) return run(TENON_IMPORT(clblast, CLBlastSgemmStridedBatched));
-    run(TENON_IMPORT(clblast, CLBlastDgemmStridedBatched));
+    if (c.dtype == DType::float32) {
+      multiply_with<float>(TENON_IMPORT(clblast, CLBlastSgemm), TENON_IMPORT(clblast, CLBlastSgemmBatched), p, a, b, c);
+    } else {
+      multiply_with<double>(TENON_IMPORT(clblast, CLBlastDgemm), TENON_IMPORT(clblast, CLBlastDgemmBatched), p, a, b,
+                            c);
+    }
   }
 
  private:
+  // CLBlast's GemmStridedBatched would suit, but it ignores offsets and strides above a size that depends on the
+  // device.
+  template <class T>
+  void multiply_with(auto gemm, auto gemm_batched, const Products& p, Array a, Array b, Array c) {
+    const auto order = [](const Products::Operand& x) {
+      return x.transposed ? CLBlastTransposeYes : CLBlastTransposeNo;
+    };
+    const auto starts = [&](Array x, int64_t batch_stride) {
+      std::vector<size_t> found(p.batch);
+      for (int64_t i = 0; i < p.batch; ++i) found[i] = x.pointer.offset / sizeof(T) + i * batch_stride;
+      require(found.back() <= INT32_MAX, "a matrix starts at element ", found.back(), ", which CLBlast cannot address");
+      return found;
+    };
+    const std::vector<size_t> a_starts = starts(a, p.a.batch_stride);
+    const std::vector<size_t> b_starts = starts(b, p.b.batch_stride);
+    const std::vector<size_t> c_starts = starts(c, p.m * p.n);
+    cl_command_queue queue = queue_.get();
+    if (p.batch == 1) {
+      return check(gemm(CLBlastLayoutRowMajor, order(p.a), order(p.b), p.m, p.n, p.k, 1, buffer(a.pointer), a_starts[0],
+                        p.a.row_stride, buffer(b.pointer), b_starts[0], p.b.row_stride, 0, buffer(c.pointer),
+                        c_starts[0], p.n, &queue, nullptr),
+                   "CLBlast's Gemm");
+    }
+    const std::vector<T> ones(p.batch, 1);
+    const std::vector<T> zeros(p.batch, 0);
+    check(gemm_batched(CLBlastLayoutRowMajor, order(p.a), order(p.b), p.m, p.n, p.k, ones.data(), buffer(a.pointer),
+                       a_starts.data(), p.a.row_stride, buffer(b.pointer), b_starts.data(), p.b.row_stride,
+                       zeros.data(), buffer(c.pointer), c_starts.data(), p.n, p.batch, &queue, nullptr),
+          "CLBlast's GemmBatched");
+  }
+
   void* load(const KernelSource& kernel, DType type) override {
     cl_program program = device_.program(kernel.file, type);
     kernels_.push_back(CL_OWNED(CL_CREATE(clCreateKernel, program, kernel.name.c_str()), clReleaseKernel));

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tenon
-from support import BUILD, Const, Op, assert_close, random
+from support import BUILD, Const, Op, Text, assert_close, random
 from support.training import CROSS_ENTROPY, LINEAR, samples, with_weights
 
 
@@ -176,3 +176,11 @@ def test_names_a_device_that_is_not_there(device):
 @pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="NVIDIA's driver is installed")
 def test_says_that_the_driver_is_missing():
     Op("Relu", random(2), options={"device": "cuda"}).refuses("NVIDIA's driver is missing", "libcuda.so.1")
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_products_that_the_library_takes_without_copying_them(batch, device):
+    """CLBlast reads such sizes in place, from a size that depends on the device: 896 on PoCL."""
+    a, b = random(*batch, 896, 896), random(*batch, 896, 896)
+    model = f"g (float{list(a.shape)} a, float{list(a.shape)} b) => (float[] y) {{ t = Transpose <perm = {[0, 2, 1] if batch else [1, 0]}> (a) y = MatMul(t, b) }}"
+    assert_close(Text(model, a=a, b=b).run(**device)[0], a.swapaxes(-1, -2) @ b, 1e-3)
