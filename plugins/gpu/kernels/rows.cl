@@ -21,7 +21,9 @@ KERNEL softmax_gradient(int size, int inner, int logarithm, GLOBAL const T* y, G
   sum = across_group(combine_add, sum, shared);
   for (int i = LOCAL_ID; i < size; i += GROUP) {
     const int at = start + i * inner;
-    dx[at] = logarithm ? dy[at] - exp(y[at]) * sum : y[at] * (dy[at] - sum);
+    const T found = logarithm ? dy[at] - exp(y[at]) * sum : y[at] * (dy[at] - sum);
+    const int is_unused = y[at] != y[at] && dy[at] == 0;  // a line of NaN that the model has replaced
+    dx[at] = is_unused ? 0 : found;
   }
 }
 

@@ -30,23 +30,62 @@ Value with_heads(const Rule& r, Value x, const char* name, const char* heads) {
 
 Value without_heads(Value y) { return merge_axes(transpose(y, {0, 2, 1, 3}), 2); }
 
-/// What attn_mask and nonpad_kv_seqlen add to the scores against the keys k; false if nothing.
-Value score_bias(const Rule& r, Value k) {
-  const DType dtype = k.dtype();
-  const Value hidden = scalar(dtype, -INFINITY);
-  Value bias = r.input(mask_input);
-  if (bias) {
-    require(bias.rank() >= 1 && bias.rank() <= 4, "attn_mask has the shape ", bias.dims(),
-            ", but rank 1 to 4 is expected");
-    bias = bias.dtype() == DType::boolean ? where(bias, 0, hidden) : cast(bias, dtype);
-    if (!(bias.dim(-1) == k.dim(2))) {
-      const Value missing = emit("Max", {shape_of(k, 2, 3) - shape_of(bias, -1), ints({0})});
-      bias = emit("Pad", {bias, concat({ints({0}), missing}), hidden, ints({-1})});
-    }
+/// The position of each query among the keys, as [queries, 1] or with a cache of fixed size [batch, 1, queries, 1].
+Value query_positions(const Rule& r, Value q) {
+  const Value own = unsqueeze(count_to(size_along(q, 2)), {1});
+  if (r.input(past_key)) return own + size_along(r.input(past_key), 2);
+  if (r.input(key_lengths)) return own + (unsqueeze(r.input(key_lengths), {1, 2, 3}) - size_along(q, 2));
+  return own;
+}
+
+/// How far a query sees to one side of its position; -1 for no limit.
+int64_t window_size(const Rule& r, const char* name) {
+  const auto size = r.attribute<int64_t>(name);
+  require(size >= -1, name, " is ", size, ", but must be -1 or more");
+  return size;
+}
+
+/// Which keys their positions let each query see; false if all.
+Value within_reach(const Rule& r, Value q, Value k, bool causal) {
+  const Value keys = count_to(size_along(k, 2));
+  const Value ahead = keys - query_positions(r, q);
+  const int64_t left = window_size(r, "left_window_size");
+  const int64_t right = window_size(r, "right_window_size");
+  Value seen;
+  const auto restrict_to = [&](Value allowed) { seen = seen ? emit("And", {seen, allowed}) : allowed; };
+  if (left >= 0) restrict_to(ahead >= ints({-left}));
+  if (causal || right >= 0) restrict_to(ahead <= ints({causal ? 0 : right}));
+  if (r.input(key_lengths)) restrict_to(keys < unsqueeze(r.input(key_lengths), {1, 2, 3}));
+  return seen;
+}
+
+/// attn_mask as numbers to add to the scores against the keys k; false if there is none.
+Value given_mask(const Rule& r, Value k) {
+  Value mask = r.input(mask_input);
+  if (!mask) return mask;
+  require(mask.rank() >= 1 && mask.rank() <= 4, "attn_mask has the shape ", mask.dims(),
+          ", but rank 1 to 4 is expected");
+  const Value hidden = scalar(k.dtype(), -INFINITY);
+  mask = mask.dtype() == DType::boolean ? where(mask, 0, hidden) : cast(mask, k.dtype());
+  if (mask.dim(-1) == k.dim(2)) return mask;
+  const Value missing = emit("Max", {shape_of(k, 2, 3) - shape_of(mask, -1), ints({0})});
+  return emit("Pad", {mask, concat({ints({0}), missing}), hidden, ints({-1})});
+}
+
+/// A causal diagonal that starts at the first key needs no mask. All else that hides keys goes into one.
+Masking masking_of(const Rule& r, Value q, Value k) {
+  const bool causal = r.attribute<bool>("is_causal");
+  const bool is_shifted = r.input(past_key) || r.input(key_lengths);
+  Value mask = given_mask(r, k);
+  if (const Value seen = within_reach(r, q, k, causal && is_shifted)) {
+    mask = where(seen, mask ? mask : scalar(k.dtype(), 0), -INFINITY);
   }
-  if (!r.input(key_lengths)) return bias;
-  const Value padding = where(count_to(size_along(k, 2)) < unsqueeze(r.input(key_lengths), {1, 2, 3}), 0, hidden);
-  return bias ? bias + padding : padding;
+  return {.mask = mask, .causal = causal && !is_shifted, .mode = Masking::Mode::skip};
+}
+
+/// Whether all elements along an axis are -inf. The axis stays.
+Value all_hidden(Value x, int64_t axis) {
+  return equal(reduce("ReduceMax", x, {axis}, true), scalar(x.dtype(), -INFINITY));
 }
 
 /// Query heads that share a key head get an axis of their own, along which the keys broadcast.
@@ -87,7 +126,6 @@ Values attention(Rule& r) {
   const auto stage = r.attribute<int>("qk_matmul_output_mode");
   require(stage >= 0 && stage <= 3, "qk_matmul_output_mode is ", stage, ", but must be from 0 to 3");
   const auto softcap = r.attribute<double>("softcap");
-  const bool causal = r.attribute<bool>("is_causal");
   const DType dtype = q.dtype();
   const DType precision = r.attribute_or("softmax_precision", dtype);
   require(floats.contains(precision), "softmax_precision is ", precision, ", but a float type is expected");
@@ -97,27 +135,25 @@ Values attention(Rule& r) {
   if (!r.has_attribute("scale") && !q.dim(3).known()) q = q / emit("Sqrt", {cast(size_along(q, 3), dtype)});
 
   const HeadGroups groups(q, k);
-  Value bias = groups.split(score_bias(r, k));
-  const Value offset = has_past ? size_along(r.input(past_key), 2) : scalar(DType::int64, 0);
+  Masking masking = masking_of(r, q, k);
+  masking.mask = groups.split(masking.mask);
+  const Value queries = groups.split(q);
+  const Value keys = groups.split(k);
   const Value values = groups.split(cast(v, dtype));
   // The fused op computes in float32 or better, but shows no scores.
   const bool fuses = softcap <= 0 && !r.output(3) && (precision != DType::float64 || dtype == precision);
   Value y, shown;
   if (fuses) {
-    if (causal && has_past) {
-      const Value blank = expand(scalar(dtype, 0), concat({shape_of(q, 2, 3), shape_of(k, 2, 3)}));
-      bias = hide_future(bias ? bias + blank : blank, offset);
-    }
-    y = emit("ai.tenon.FusedAttention", {groups.split(q), groups.split(k), values, bias},
-             {{"scale", scale}, {"is_causal", causal && !has_past}});
+    y = emit("ai.tenon.FusedAttention", {queries, keys, values, masking.mask},
+             {{"scale", scale}, {"is_causal", masking.causal}, {"masking", "skip"}});
   } else {
-    const Value scores = scaled_scores(groups.split(q), groups.split(k), scale);
-    Value masked = bias ? scores + bias : scores;
-    if (causal) masked = hide_future(masked, offset);
-    const Value capped = softcap > 0 ? emit("Tanh", {masked / softcap}) * softcap : masked;
-    const Value weights = cast(emit("Softmax", {cast(capped, precision)}), dtype);
-    y = emit("MatMul", {weights, values});
-    shown = groups.merge(Values{scores, masked, capped, weights}[stage]);
+    const bool shows_hidden_scores = r.output(3) && stage < 2;
+    const Value scores = scaled_scores(queries, shows_hidden_scores ? keys : masking.readable(keys), scale);
+    const Value capped = softcap > 0 ? emit("Tanh", {scores / softcap}) * softcap : scores;
+    const Value masked = masking.apply(capped);
+    const Value weights = cast(masking.weigh(cast(masked, precision)), dtype);
+    y = emit("MatMul", {weights, masking.readable(values)});
+    shown = groups.merge(Values{scores, capped, masked, weights}[stage]);
   }
   y = groups.merge(y);
   return {r.input(query_input).rank() == 3 ? without_heads(y) : y, k, v, shown};
@@ -169,9 +205,25 @@ Ints inverse_order(const Ints& order) {
 
 Value scaled_scores(Value q, Value k, double scale) { return emit("MatMul", {q * scale, transpose_matrices(k)}); }
 
-Value hide_future(Value scores, Value offset) {
-  const Value last_seen = unsqueeze(count_to(size_along(scores, -2)) + offset, {1});
+Value Masking::apply(Value scores) const {
+  if (mask) scores = scores + mask;
+  if (mask && mode != Mode::add) scores = where(equal(mask, scalar(mask.dtype(), -INFINITY)), -INFINITY, scores);
+  if (!causal) return scores;
+  const Value last_seen = unsqueeze(count_to(size_along(scores, -2)), {1});
   return where(count_to(size_along(scores, -1)) <= last_seen, scores, -INFINITY);
+}
+
+Value Masking::weigh(Value masked) const {
+  const Value weights = emit("Softmax", {masked});
+  if (nan_to_zero) return where(emit("IsNaN", {weights}), 0, weights);
+  if (!mask || mode != Mode::skip) return weights;
+  return where(all_hidden(causal ? masked : mask, -1), 0, weights);
+}
+
+Value Masking::readable(Value x) const {
+  if (!mask || mode != Mode::skip) return x;
+  const Value by_query = expand(mask, ints({1, 1}));
+  return where(transpose_matrices(all_hidden(by_query, -2)), 0, x);
 }
 
 TENON_OPS(pack) {
@@ -197,6 +249,8 @@ TENON_OPS(pack) {
       .optional<float>("scale")
       .attribute("softcap", 0.0F)
       .optional<int64_t>("softmax_precision")
+      .attribute("left_window_size", -1)
+      .attribute("right_window_size", -1)
       .expansion(attention)
       .example("[2, 4, 19, 8], [2, 2, 21, 8], [2, 2, 21, 5], [19, 21]");
 

@@ -26,6 +26,11 @@ Ints order_of(const AttributeReader& node, int operand, int rank) {
   return order;
 }
 
+Masking::Mode masking_mode(const AttributeReader& node) {
+  const auto name = node.attribute<std::string_view>("masking");
+  return name == "add" ? Masking::Mode::add : name == "select" ? Masking::Mode::select : Masking::Mode::skip;
+}
+
 template <class T>
 PerAxis<T> to_logical(const PerAxis<T>& stored, const Ints& order) {
   PerAxis<T> logical;
@@ -115,7 +120,11 @@ class Lookahead {
 class Attention {
  public:
   Attention(const Prepare& p, bool backward)
-      : scale_(p.attribute<float>("scale")), causal_(p.attribute<bool>("is_causal")), backward_(backward) {
+      : scale_(p.attribute<float>("scale")),
+        masking_(masking_mode(p)),
+        nan_to_zero_(p.attribute<bool>("nan_to_zero")),
+        causal_(p.attribute<bool>("is_causal")),
+        backward_(backward) {
     const auto dims = full_dims(p);
     queries_ = dims[query][-2].raw();
     keys_ = dims[key][-2].raw();
@@ -148,13 +157,7 @@ class Attention {
         const Block block = block_at(task / blocks, task % blocks * block_);
         if (task == begin || block.row == 0) pack_transposed(call, key, block.head, width_, packed_keys);
         weigh(call, block, packed_keys, weights);
-        multiply_serial({block.rows,
-                         value_width_,
-                         block.keys,
-                         {weights, stride_},
-                         input(call, value, block.head),
-                         call.out<float>(0) + inputs_[result].offset(block.head, block.row),
-                         inputs_[result].row_stride});
+        mix_values(call, block, weights);
       }
     });
   }
@@ -204,6 +207,64 @@ class Attention {
 
   /// The softmax of a block's scores. Rows are padded to whole vectors, with weights of 0.
   void weigh(const Call& call, const Block& block, const float* packed_keys, float* weights) const {
+    score(call, block, packed_keys, weights);
+    const Lookahead next = lookahead(call, block.head + 1);
+    for (int64_t i = 0; i < block.rows; ++i) {
+      next.fetch(block.row + i);
+      float* row = weights + i * stride_;
+      softmax(block.row + i, row);
+      // One NaN spoils a whole row, so the usual case costs one look.
+      if (keys_ > 0 && std::isnan(row[0])) mend(call, {block.head, block.row + i, 1, block.keys}, packed_keys, row);
+    }
+  }
+
+  /// How many keys causality lets a query see.
+  int64_t keys_up_to(int64_t row) const { return causal_ ? std::min(row + 1, keys_) : keys_; }
+
+  void softmax(int64_t row, float* scores) const {
+    std::fill(scores + keys_up_to(row), scores + stride_, -INFINITY);
+    row_kernels().softmax({1, stride_}, false, scores, scores);
+  }
+
+  /// Weighs again a row that came out as NaN, as `masking` and `nan_to_zero` say.
+  [[gnu::noinline]] void mend(const Call& call, const Block& one, const float* packed_keys, float* weights) const {
+    bool is_empty = false;
+    if (call.input(mask) && masking_ != Masking::Mode::add) {
+      const float* given = input(call, mask, one.head, one.row).data;
+      const int64_t step = inputs_[mask].strides[-1];
+      const int64_t count = keys_up_to(one.row);
+      score(call, one, packed_keys, weights);
+      for (int64_t j = 0; j < count; ++j) {
+        if (given[j * step] == -INFINITY) weights[j] = -INFINITY;
+      }
+      is_empty = std::count(weights, weights + count, -INFINITY) == count;
+      softmax(one.row, weights);
+    }
+    const bool gives_zero = (is_empty && masking_ == Masking::Mode::skip) || (nan_to_zero_ && std::isnan(weights[0]));
+    if (gives_zero) std::fill_n(weights, stride_, 0.0F);
+  }
+
+  /// Writes a block's results.
+  void mix_values(const Call& call, const Block& block, const float* weights) const {
+    const Matrix<float> values = input(call, value, block.head);
+    const int64_t y_stride = inputs_[result].row_stride;
+    float* y = call.out<float>(0) + inputs_[result].offset(block.head, block.row);
+    multiply_serial({block.rows, value_width_, block.keys, {weights, stride_}, values, y, y_stride});
+    // A hidden value that is not finite spoils its column in every row, since its weight of 0 gives NaN.
+    if (masking_ != Masking::Mode::skip || std::none_of(y, y + value_width_, [](float x) { return std::isnan(x); }))
+      return;
+    for (int64_t i = 0; i < block.rows; ++i, y += y_stride, weights += stride_) {
+      std::fill_n(y, value_width_, 0.0F);
+      for (int64_t j = 0; j < block.keys; ++j) {
+        if (weights[j] == 0) continue;
+        const float* row = values.at(j, 0);
+        for (int64_t c = 0; c < value_width_; ++c) y[c] += weights[j] * row[c];
+      }
+    }
+  }
+
+  /// scale Q K' + mask
+  void score(const Call& call, const Block& block, const float* packed_keys, float* weights) const {
     Product<float> scores{block.rows, block.keys, width_};
     scores.a = input(call, query, block.head, block.row);
     scores.b = Matrix<float>::from_packed(packed_keys);
@@ -224,13 +285,6 @@ class Attention {
       }
     }
     multiply_serial(scores);
-    const Lookahead next = lookahead(call, block.head + 1);
-    for (int64_t i = 0; i < block.rows; ++i) {
-      next.fetch(block.row + i);
-      float* row = weights + i * stride_;
-      std::fill(row + (causal_ ? std::min(block.row + i + 1, keys_) : keys_), row + stride_, -INFINITY);
-      row_kernels().softmax({1, stride_}, false, row, row);
-    }
   }
 
   Lookahead lookahead(const Call& call, int64_t head) const {
@@ -275,7 +329,8 @@ class Attention {
   }
 
   float scale_;
-  bool causal_, backward_;
+  Masking::Mode masking_;
+  bool nan_to_zero_, causal_, backward_;
   int64_t heads_, queries_, keys_, width_, value_width_;
   Layout inputs_[operand_count];
   Layout gradients_[operand_count];
@@ -284,11 +339,20 @@ class Attention {
 
 Value logical_input(const Rule& r, Operand i) { return transpose(r.input(i), order_of(r, i, r.input(query).rank())); }
 
+Masking masking_of(const Node& node) {
+  return {.mask = node.input(mask),
+          .causal = node.attribute<bool>("is_causal"),
+          .mode = masking_mode(node),
+          .nan_to_zero = node.attribute<bool>("nan_to_zero")};
+}
+
+/// K or V, without what the keys that are not read hold.
+Value readable_input(const Rule& r, Operand i) { return masking_of(r).readable(logical_input(r, i)); }
+
 Value probabilities(const Rule& r) {
+  const Masking masking = masking_of(r);
   const Value scores = scaled_scores(logical_input(r, query), logical_input(r, key), r.attribute<double>("scale"));
-  Value masked = r.input(mask) ? scores + r.input(mask) : scores;
-  if (r.attribute<bool>("is_causal")) masked = hide_future(masked, scalar(DType::int64, 0));
-  return emit("Softmax", {masked});
+  return masking.weigh(masking.apply(scores));
 }
 
 Value stored_form(const Rule& r, Operand i, Value x) {
@@ -296,7 +360,17 @@ Value stored_form(const Rule& r, Operand i, Value x) {
 }
 
 Values expand_attention(Rule& r) {
-  return stored_form(r, result, emit("MatMul", {probabilities(r), logical_input(r, value)}));
+  return stored_form(r, result, emit("MatMul", {probabilities(r), readable_input(r, value)}));
+}
+
+void attention_gradient(Gradient& g) {
+  Values inputs{g.input(query), g.input(key), g.input(value), g.input(mask), g.output_grad(0)};
+  // The backward pass multiplies all keys and values, if only by 0.
+  if (g.input(mask) && masking_mode(g) == Masking::Mode::skip) {
+    for (const Operand i : {key, value}) inputs[i] = stored_form(g, i, readable_input(g, i));
+  }
+  const Values found = emit(4, "ai.tenon.FusedAttentionGrad", inputs, g.attributes());
+  for (const Operand i : {query, key, value, mask}) g.set(i, found[i]);
 }
 
 Values expand_attention_gradient(Rule& r) {
@@ -322,6 +396,8 @@ Op attention_schema(const Pack& pack, const char* name) {
       .type("T", floats)
       .attribute("scale", 1.0F)
       .attribute("is_causal", 0)
+      .choice("masking", {"add", "select", "skip"})
+      .attribute("nan_to_zero", 0)
       .optional<Ints>("q_perm")
       .optional<Ints>("k_perm")
       .optional<Ints>("v_perm")
@@ -335,11 +411,7 @@ TENON_OPS(pack) {
       .doc("softmax(scale Q K' + mask) V, where each operand stands for its transpose by its perm.")
       .output("Y", "T")
       .shape([](Infer& c) { c.set(0, stored_dims(c, result)); })
-      .gradient([](Gradient& g) {
-        const Values inputs{g.input(query), g.input(key), g.input(value), g.input(mask), g.output_grad(0)};
-        const Values found = emit(4, "ai.tenon.FusedAttentionGrad", inputs, g.attributes());
-        for (const Operand i : {query, key, value, mask}) g.set(i, found[i]);
-      })
+      .gradient(attention_gradient)
       .expansion(expand_attention)
       .kernel<float>(
           [](Prepare& p) -> Run { return [attention = Attention(p, false)](Call& call) { attention.forward(call); }; })

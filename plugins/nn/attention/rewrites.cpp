@@ -99,6 +99,7 @@ struct Scores {
       const Value fill = node.input(2 - side);
       if (node.is("Where") && scalar_beside(fill, node.input(1 + side)) == -INFINITY && take(node.input(1 + side))) {
         mask = side == 0 ? where(node.input(0), 0, fill) : where(node.input(0), fill, 0);
+        selects = true;
         return;
       }
     }
@@ -107,6 +108,7 @@ struct Scores {
   Node product;
   double factor = 1;
   Value mask;
+  bool selects = false;  // the mask replaces scores, and is not just added
 
  private:
   bool take(Value x) {
@@ -117,8 +119,17 @@ struct Scores {
   }
 };
 
+/// The Softmax of PyTorch's safe form, y = Where(IsNaN(softmax), 0, softmax), if nothing else needs any of it.
+Node safe_softmax(Value y) {
+  const Node choice = private_producer(y, "Where");
+  const Node test = choice ? private_producer(choice.input(0), "IsNaN") : Node();
+  if (!test || test.input(0) != choice.input(2) || scalar_beside(choice.input(1), choice.input(2)) != 0) return Node();
+  return test.input(0).use_count() == 2 ? test.input(0).producer("Softmax") : Node();
+}
+
 Values recognize_attention(Rule& r) {
-  const Node softmax = private_producer(r.input(0), "Softmax");
+  const Node safe = safe_softmax(r.input(0));
+  const Node softmax = safe ? safe : private_producer(r.input(0), "Softmax");
   if (!softmax || r.output(0).dtype() != DType::float32 || !r.input(0).has_rank()) return {};
   const int rank = r.input(0).rank();
   if (rank < 2 || normalize_axis(softmax.attribute<int64_t>("axis"), rank) != rank - 1) return {};
@@ -131,7 +142,9 @@ Values recognize_attention(Rule& r) {
   }
   const Value keys = before_stacked_transpose(k.value);
   return emit("ai.tenon.FusedAttention", {q.value, keys ? keys : transpose_matrices(k.value), r.input(1), scores.mask},
-              {{"scale", scores.factor * q.factor * k.factor}});
+              {{"scale", scores.factor * q.factor * k.factor},
+               {"masking", scores.selects ? "select" : "add"},
+               {"nan_to_zero", static_cast<bool>(safe)}});
 }
 
 Ints order_attribute(const Node& node, const char* name, int rank) {

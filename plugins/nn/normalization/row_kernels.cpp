@@ -156,6 +156,7 @@ void softmax_lines(Lines lines, bool logarithm, const float* from, float* to) {
   });
 }
 
+// A line without a finite score is NaN. Models replace it, and its gradient, which is then 0, must stay so.
 void softmax_gradient_lines(Lines lines, bool logarithm, const float* y, const float* dy, float* dx) {
   for_lines(lines, [&](int64_t first, auto line) HWY_ATTR {
     const Vec total = line.sum([&](int64_t i, auto part) HWY_ATTR {
@@ -165,8 +166,8 @@ void softmax_gradient_lines(Lines lines, bool logarithm, const float* y, const f
     line.each([&](int64_t i, auto part) HWY_ATTR {
       const Vec given = part.load(dy + first + i);
       const Vec result = part.load(y + first + i);
-      part.store(logarithm ? hn::NegMulAdd(exp_bounded(result), total, given) : result * (given - total),
-                 dx + first + i);
+      const Vec found = logarithm ? hn::NegMulAdd(exp_bounded(result), total, given) : result * (given - total);
+      part.store(hn::IfThenZeroElse(hn::And(hn::IsNaN(result), given == zeros()), found), dx + first + i);
     });
   });
 }

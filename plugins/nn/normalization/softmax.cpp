@@ -1,4 +1,6 @@
 // Softmax, LogSoftmax and Hardmax.
+#include <cmath>
+
 #include "plugins/nn/normalization/row_kernels.hpp"
 #include "tenon/pack.hpp"
 
@@ -50,16 +52,20 @@ Value along_axis(const Rule& r, std::string_view reduction, Value x) {
   return reduce(reduction, x, {r.attribute<int64_t>("axis")}, true);
 }
 
+// A line of -inf gives NaN. It is computed as one of zeros first, so that its gradient is 0.
 Value expand_softmax(const Rule& r, bool logarithm) {
-  const Value shifted = r.input(0) - along_axis(r, "ReduceMax", r.input(0));
+  const Value top = along_axis(r, "ReduceMax", r.input(0));
+  const Value is_empty = equal(top, scalar(top.dtype(), -INFINITY));
+  const Value shifted = where(is_empty, 0, r.input(0) - top);
   const Value powers = emit("Exp", {shifted});
   const Value total = along_axis(r, "ReduceSum", powers);
-  return logarithm ? shifted - emit("Log", {total}) : powers / total;
+  return where(is_empty, NAN, logarithm ? shifted - emit("Log", {total}) : powers / total);
 }
 
 Values expand_softmax_gradient(Rule& r) {
-  const Value y = r.input(0);
   const Value dy = r.input(1);
+  const Value is_unused = emit("And", {emit("IsNaN", {r.input(0)}), equal(dy, scalar(dy.dtype(), 0))});
+  const Value y = where(is_unused, 0, r.input(0));
   if (r.attribute<bool>("logarithm")) return dy - emit("Exp", {y}) * along_axis(r, "ReduceSum", dy);
   return y * (dy - along_axis(r, "ReduceSum", dy * y));
 }
@@ -124,7 +130,7 @@ TENON_OPS(pack) {
       .kernel<float, double>([](Call& call, auto type) { hardmax(call, type); });
 
   pack.op("ai.tenon", "SoftmaxGrad", 1)
-      .doc("The gradient of Softmax or LogSoftmax, from its output.")
+      .doc("The gradient of Softmax or LogSoftmax, from its output. A line of NaN whose dY is 0 gives 0.")
       .input("Y", "T")
       .input("dY", "T")
       .output("dX", "T")

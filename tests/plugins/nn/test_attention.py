@@ -2,18 +2,25 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from support import Op, random
+from support import Op, assert_close, random
 
 
-def attention(q, k, v, bias=0.0, causal=False, offset=0, scale=None, softcap=None):
-    k, v = (x.repeat(q.shape[1] // x.shape[1], 1).astype(np.float64) for x in (k, v))
-    scores = q @ k.swapaxes(2, 3) * (scale or q.shape[3] ** -0.5) + bias
-    if causal:
-        scores = np.where(np.tri(*scores.shape[2:], offset), scores, -np.inf)
-    if softcap:
-        scores = softcap * np.tanh(scores / softcap)
-    weights = np.exp(scores - scores.max(3, keepdims=True))
-    return weights / weights.sum(3, keepdims=True) @ v
+def stages(q, k, bias=0.0, causal=False, offset=0, scale=None, softcap=None):
+    """The scores, then capped, then masked, and the weights."""
+    k = k.repeat(q.shape[1] // k.shape[1], 1).astype(np.float64)
+    scores = q @ k.swapaxes(2, 3) * (scale or q.shape[3] ** -0.5)
+    capped = softcap * np.tanh(scores / softcap) if softcap else scores
+    masked = np.where(np.tri(*scores.shape[2:], offset) if causal else True, capped + bias, -np.inf)
+    powers = np.exp(masked - masked.max(3, keepdims=True, initial=-1e30))
+    return scores, capped, masked, powers / np.maximum(powers.sum(3, keepdims=True), 1)
+
+
+def attention(q, k, v, *settings, **named):
+    return stages(q, k, *settings, **named)[3] @ v.repeat(q.shape[1] // v.shape[1], 1)
+
+
+def as_bias(seen):
+    return np.where(seen, 0, -np.inf).astype(np.float32)
 
 
 @pytest.mark.parametrize("fixed", [False, True])
@@ -51,9 +58,57 @@ def test_cache_and_packed_heads():
     Op("Attention", *inputs, q_num_heads=4, kv_num_heads=2, is_causal=1).check(expected, k, v)
 
 
-def test_softcap_and_scores():
-    q, k, v = random(1, 2, 3, 4), random(1, 2, 5, 4), random(1, 2, 5, 4)
-    Op("Attention", q, k, v, softcap=1.5).check(attention(q, k, v, softcap=1.5), k, v, q @ k.swapaxes(2, 3) / 2)
+@pytest.mark.parametrize("stage", range(4))
+def test_the_softcap_comes_before_the_mask(stage):
+    q, k, v, bias = random(1, 2, 3, 4), random(1, 2, 5, 4), random(1, 2, 5, 4), random(3, 5)
+    case = Op("Attention", q, k, v, bias, softcap=1.5, is_causal=1, qk_matmul_output_mode=stage)
+    case.check(attention(q, k, v, bias, True, softcap=1.5), k, v, stages(q, k, bias, True, softcap=1.5)[stage])
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+@pytest.mark.parametrize(("causal", "left", "right"), [(1, -1, -1), (1, 1, -1), (0, 2, 1), (0, -1, 0)])
+@pytest.mark.parametrize("lengths", [None, [2, 7]])
+def test_positions_count_from_the_end_of_what_a_cache_holds(lengths, causal, left, right, softcap):
+    q, k, v = random(2, 4, 3, 4), random(2, 2, 8, 4), random(2, 2, 8, 4)
+    filled = np.reshape(lengths or 8, (-1, 1, 1, 1))
+    ahead = np.arange(8) - (np.arange(3)[:, None] + (filled - 3 if lengths else 0))
+    most = 0 if causal else right if right >= 0 else 99
+    seen = (np.arange(8) < filled) & (ahead <= most) & (ahead >= (-left if left >= 0 else -99))
+    settings = {"is_causal": causal, "left_window_size": left, "right_window_size": right, "softcap": softcap}
+    Op("Attention", q, k, v, None, None, None, lengths, **settings).check(
+        attention(q, k, v, as_bias(seen), softcap=softcap)
+    )
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize("form", [np.asarray, as_bias])
+def test_a_query_that_sees_no_key_gives_zero(form, causal, softcap):
+    q, k, v, seen = random(2, 2, 4, 3), random(2, 2, 4, 3), random(2, 2, 4, 3), np.ones((2, 1, 4, 4), bool)
+    seen[0, 0, 2] = seen[1, 0, :, :2] = False
+    expected = attention(q, k, v, as_bias(seen), causal, softcap=softcap)
+    assert not expected[0, :, 2].any()
+    Op("Attention", q, k, v, form(seen), is_causal=causal, softcap=softcap).check(expected, wrt=[0, 1, 2])
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("softcap", [None, 2.0])
+@pytest.mark.parametrize("rubbish", [np.nan, np.inf])
+@pytest.mark.parametrize("hiding", [[np.arange(20) < 13], [as_bias(np.arange(20) < 13)], [None, None, None, [13, 13]]])
+def test_what_hidden_keys_hold_does_not_matter(hiding, rubbish, softcap, optimize):
+    q, k, v, dy = random(2, 4, 3, 5), random(2, 2, 20, 5), random(2, 2, 20, 5), random(2, 4, 3, 5)
+    clean = Op("Attention", q, k.copy(), v.copy(), *hiding, softcap=softcap)
+    k[:, :, 13:] = v[:, :, 13:] = rubbish
+    case = Op("Attention", q, k, v, *hiding, softcap=softcap)
+    assert_close(case.run(optimize=optimize)[0], attention(q, k[:, :, :13], v[:, :, :13], softcap=softcap))
+    assert_close(case.gradients(dy, wrt=[0, 1, 2], optimize=optimize), clean.gradients(dy, wrt=[0, 1, 2]))
+
+
+def test_nan_in_a_key_that_is_seen_is_not_hidden():
+    q, k, v = random(1, 1, 2, 4), random(1, 1, 3, 4), random(1, 1, 3, 4)
+    k[0, 0, 2] = np.nan
+    (y,) = Op("Attention", q, k, v, np.array([[True, True, False], [True, False, True]])).run()
+    assert np.isnan(y[0, 0]).all(1).tolist() == [False, True]
 
 
 @pytest.mark.parametrize("interleaved", [0, 1])
@@ -73,6 +128,7 @@ def test_refusals():
     Op("Attention", q, q, q[:, :, :2]).refuses("lengths of K and V")
     Op("Attention", q, q[:, :3], q[:, :3], fixed=True).refuses("4 query heads", "3 key heads")
     Op("Attention", q[0], q[0], q[0]).refuses("q_num_heads")
+    Op("Attention", q, q, q, left_window_size=-2).refuses("left_window_size is -2")
     Op("Attention", q, q, q, None, q).refuses("past_value")
     Op("RotaryEmbedding", q, random(9, 4), random(9, 4), [[0, 1, 9]]).refuses("9")
     Op("RotaryEmbedding", q, random(9, 3), random(9, 3), [[0, 1, 2]], fixed=True).refuses("cos_cache", "4 pairs")

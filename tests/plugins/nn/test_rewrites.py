@@ -235,3 +235,36 @@ def test_attention_broadcasts_as_the_products_do(shapes):
     net = Net(**{name: random(*shape) for name, shape in zip(["q", "k", "v", "mask"], shapes, strict=True)})
     case = net.case(net("MatMul", net("Softmax", net("Add", net("MatMul", "q", "k"), "mask")), "v"), free=(0, 1, 2))
     assert_unchanged(case)
+
+
+def masked_attention(select, safe, **feed):
+    net = Net(**feed)
+    scores, hidden = net("MatMul", "q", "k"), np.float32(-np.inf)
+    if select:
+        weights = net("Softmax", net("Where", "seen", scores, hidden))
+    else:
+        weights = net("Softmax", net("Add", scores, net("Where", "seen", np.float32(0), hidden)))
+    if safe:
+        weights = net("Where", net("IsNaN", weights), np.float32(0), weights)
+    return net.case(net("MatMul", weights, "v"))
+
+
+@pytest.mark.parametrize("safe", [False, True])
+@pytest.mark.parametrize("select", [False, True])
+def test_fused_attention_makes_and_hides_the_nans_that_the_nodes_do(select, safe, rewrites):
+    k, seen = random(2, 4, 6), random(2, 5, 6) > -1
+    k[0, :, 1], seen[0, :3, 1], seen[1, 2] = np.nan, False, False
+    case = masked_attention(select, safe, q=random(2, 5, 4), k=k, v=random(2, 6, 3), seen=seen)
+    (y,) = case.run()
+    assert_close(y, case.run(optimize=False)[0])
+    assert np.isnan(y[0, 0]).any() == (not select and not safe)
+    assert np.isnan(y[1, 2]).any() == (not safe)
+    assert rewrites(case)["attention"] == 1
+
+
+@pytest.mark.parametrize("select", [False, True])
+def test_a_safe_softmax_has_a_finite_gradient(select):
+    seen = np.tri(5, 6, -1, bool)
+    masked_attention(select, True, q=random(2, 5, 4), k=random(2, 4, 6), v=random(2, 6, 3), seen=seen).check_gradient(
+        ["q", "k", "v"]
+    )
