@@ -41,6 +41,20 @@ uint64_t hash_of(const Node& node) {
   return hash;
 }
 
+/// The inputs of a body that is being lowered. A scalar becomes a vector where the file declares one of one element,
+/// as some producers do for a trip's number.
+Values inputs_as_declared(Emitter& body, const ir::Graph& source) {
+  Values inputs = body.graph().inputs;
+  for (size_t i = 0; i < std::min(inputs.size(), source.inputs.size()); ++i) {
+    const Tensor& given = inputs[i]->type;
+    const Tensor& declared = source.inputs[i]->type;
+    if (given.rank() != 0 || given.is_sequence() || given.is_optional()) continue;
+    if (declared.rank() != 1 || declared.count() != 1) continue;
+    inputs[i] = body.emit_role("reshape", {inputs[i], body.constant(Tensor::filled(DType::int64, {1}, 1))});
+  }
+  return inputs;
+}
+
 void allow_bf16(Node& node) {
   ir::Origin origin = *node.origin;
   origin.annotations.push_back(ir::Attribute::integer(TENON_BF16_ANNOTATION, 1));
@@ -197,7 +211,9 @@ void Emitter::infer(Node& node) {
     const size_t index = node.attribute(name) - node.attributes.data();
     Emitter& inner = begin_body(input_types);
     inner.graph().name = given[index].body.graph->name;
-    const auto lower = [&] { return inner.inline_body(given[index].body, inner.graph().inputs); };
+    const auto lower = [&] {
+      return inner.inline_body(given[index].body, inputs_as_declared(inner, *given[index].body.graph));
+    };
     node.attributes[index].body = inner.end_body(within([&] { return text("in ", name); }, lower));
   };
   if (node.op->shape_rule) require_known(*node.op->shape_rule.pack, node);

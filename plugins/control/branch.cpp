@@ -40,11 +40,24 @@ void if_gradient(Gradient& g) {
   for (int k = 0; k < std::ssize(captures); ++k) {
     if (g.needs(1 + k)) wanted.push_back(captures[k]);
   }
-  Values seeds;
-  for (int i = 0; i < g.output_count(); ++i) seeds.push_back(g.output_grad(i));
+  // What follows the If may fix a gradient's sizes to those of one branch. The other must not see them: it then fails
+  // only if it runs.
+  Values unsized;
+  for (int i = 0; i < g.output_count(); ++i) {
+    const bool is_tensor = g.output_grad(i) && !g.output(i).is_sequence() && !g.output(i).type().optional;
+    unsized.push_back(is_tensor ? reshape(g.output_grad(i), shape_of(g.output(i))) : Value());
+  }
+  const auto seed = [&](int i, Value y) {
+    const Value dy = g.output_grad(i);
+    const bool clashes = unsized[i] && dy.has_rank() && y.has_rank() && differs(dy.dims(), y.dims());
+    return clashes ? reshape(unsized[i], shape_of(y)) : dy;
+  };
   const auto backward = [&](const char* name) {
     const auto build = [&](const Values&) {
-      return gradients(inline_body(g.attribute<Body>(name), {}), seeds, wanted);
+      const Values outputs = inline_body(g.attribute<Body>(name), {});
+      Values seeds;
+      for (int i = 0; i < g.output_count(); ++i) seeds.push_back(seed(i, outputs[i]));
+      return gradients(outputs, seeds, wanted);
     };
     return Attribute(name, make_body({}, build));
   };

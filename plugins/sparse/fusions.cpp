@@ -125,7 +125,7 @@ Values fuse_bags(Rule& r) {
   const Value sums = emit("ai.tenon.EdgeSum", {table, (iota(axis_size(bags, 0)) + 1) * bag_size, as_vector(bags)});
   const Value kept = r.attribute<bool>("keepdims") ? ints({1}) : ints({});
   const Value result = reshape(sums, concat({shape_of(indices, 0, -1), kept, shape_of(table, 1)}));
-  return r.is("ReduceMean") ? result / cast(bag_size, DType::float32) : result;
+  return r.is("ReduceMean") ? result / cast(as_scalar(bag_size), DType::float32) : result;
 }
 
 /// The row sums of `products`, if it multiplies two gathers of rows; otherwise false.

@@ -57,6 +57,7 @@ void infer_reshape(Infer& c) {
   const bool literal_zero = c.attribute<bool>("allowzero");
   Dims dims = requested;
   int inferred = -1;
+  bool may_copy = false;  // a size that is not known yet may turn out as 0, and then stands for another
   for (int axis = 0; axis < dims.size(); ++axis) {
     if (dims[axis] == -1) {
       require(inferred < 0, "the shape ", requested, " has more than one -1");
@@ -65,11 +66,13 @@ void infer_reshape(Infer& c) {
       dims[axis] = data.has_rank() ? data.dim(axis) : Dim();
     } else {
       require(!dims[axis].known() || dims[axis].raw() >= 0, "the shape ", requested, " has a negative size");
+      const bool has_other = data.has_rank() && axis < data.rank() && data.dim(axis) != dims[axis];
+      may_copy = may_copy || (!literal_zero && !dims[axis].known() && has_other);
     }
   }
   if (inferred >= 0) {
     dims.erase(inferred);
-    dims.insert(inferred, data.has_rank() ? missing_size(data.dims(), dims) : Dim());
+    dims.insert(inferred, data.has_rank() && !may_copy ? missing_size(data.dims(), dims) : Dim());
   }
   if (data.has_rank()) {
     require(!differs(data.dims().product(), dims.product()), "the shape ", data.dims(), " cannot become ", requested);
@@ -170,6 +173,7 @@ TENON_OPS(pack) {
 
   reshapes(pack.op("Reshape", 5)
                .doc("The same elements in another shape, where -1 is inferred and 0 keeps a size unless allowzero.")
+               .role("reshape")
                .input("data", "T", param::moved)
                .input("shape", DType::int64)
                .output("reshaped", "T")

@@ -202,6 +202,18 @@ Op row_schema(Op op) {
   return op.input("X", "T").type("T", floats).attribute("axis", -1).attribute("epsilon", default_epsilon);
 }
 
+Op layer_schema(const Pack& pack, int since, const char* scale_type) {
+  return row_schema(pack.op("LayerNormalization", since))
+      .doc("Gives the axes from `axis` on mean 0 and variance 1, then scales and shifts.")
+      .input("Scale", scale_type)
+      .input("B", scale_type, param::optional)
+      .output("Y", scale_type)
+      .output("Mean", floats, param::optional)
+      .output("InvStdDev", floats, param::optional)
+      .attribute("stash_type", DType::float32)
+      .expansion(layer_normalization);
+}
+
 Op group_schema(const Pack& pack, int since) {
   return pack.op("GroupNormalization", since)
       .doc("Gives each group of an image's channels mean 0 and variance 1, then scales and shifts.")
@@ -258,15 +270,9 @@ void add_normalize(const Pack& pack) {
 TENON_OPS(pack) {
   add_normalize(pack);
 
-  row_schema(pack.op("LayerNormalization", 17))
-      .doc("Gives the axes from `axis` on mean 0 and variance 1, then scales and shifts.")
-      .input("Scale", "T")
-      .input("B", "T", param::optional)
-      .output("Y", "T")
-      .output("Mean", floats, param::optional)
-      .output("InvStdDev", floats, param::optional)
-      .attribute("stash_type", DType::float32)
-      .expansion(layer_normalization)
+  // Before ONNX had it, ONNX Runtime wrote it into the default domain, and let the scale have a type of its own.
+  layer_schema(pack, 1, "V").type("V", floats);
+  layer_schema(pack, 17, "T")
       .example(
           "(float[3, 19] x, float[19] s, float[19] b) => (float[3, 19] y) { n = LayerNormalization(x, s)  "
           "y = Add(n, b) }");

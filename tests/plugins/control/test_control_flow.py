@@ -149,3 +149,25 @@ def test_batched_scan_stops_at_each_length():
     sums[1, :2] = start[1] + (a[1, :2] * b[1, 1::-1]).cumsum(0)
     model = scan("directions = [0, 1]", "lengths, start, a, b", rank=3)
     Text(model, opset=8, lengths=[3, 2], start=start, a=a, b=b).check(sums[[0, 1], [2, 1]], sums)
+
+
+@pytest.mark.parametrize("other", ["Concat <axis = 1> (x, x)", "Unsqueeze(x, first)"])
+def test_what_follows_an_if_may_suit_one_branch_only(other):
+    x, w = random(2, 3), random(2, 3)
+    model = f"""g (bool c, float[2, 3] x, float[2, 3] w) => (float[2, 6] y) <int64[1] first = {{0}}> {{
+        h = If <then_branch = a () => (float[2, 3] t) {{ t = Sin(x) }},
+                else_branch = b () => (float[] e) {{ e = {other} }}> (c)
+        z = Mul(h, w)
+        y = Concat <axis = 1> (z, w)
+    }}"""
+    Text(model, c=True, x=x, w=w).check(np.hstack([np.sin(x) * w, w]))
+
+
+def test_a_body_may_declare_its_counter_and_condition_as_vectors():
+    model = """g (float[3, 2] x) => (float[3, 1, 2] y, bool[3, 1] went) <int64 n = {3}, bool on = {1}, int64[1] one = {1}> {
+        y, went = Loop <body = b (int64[1] i, bool[1] go) => (bool[1] again, float[1, 2] row, bool[1] seen) {
+            end = Add(i, one)  part = Slice(x, i, end)  same = Gather(x, i)  row = Mul(part, same)
+            again = Identity(go)  seen = Identity(go) }> (n, on)
+    }"""
+    x = random(3, 2)
+    Text(model, x=x).check(x[:, None] ** 2, np.ones((3, 1), bool))

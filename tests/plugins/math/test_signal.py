@@ -63,3 +63,9 @@ def test_refusals():
     Op("STFT", random(1, 9, 1), 2).refuses("window", "frame_length")
     Op("STFT", random(1, 9, 1), Const(0), None, 4).refuses("frame_step is 0")
     Op("MelWeightMatrix", 8, 16, 8000, 0.0, 9000.0).refuses("upper_edge_hertz", "9000")
+
+
+def test_stft_takes_a_real_signal_without_its_last_axis():
+    x = random(2, 20)
+    spectra = np.fft.rfft(np.stack([x[:, start : start + 8] for start in (0, 5, 10)], 1).astype(float))
+    Op("STFT", x, 5, None, 8).check(np.stack([spectra.real, spectra.imag], -1))

@@ -112,3 +112,10 @@ def test_refusals():
     Op("GroupNormalization", x, three, three, num_groups=3, fixed=True).refuses("size 4", "3 groups")
     Op("LpNormalization", x, p=3).refuses("p is 3")
     Op("LRN", x, size=0).refuses("size is 0")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_layer_normalization_before_onnx_had_it(dtype):
+    x, scale = random(3, 5), random(5, dtype=dtype)
+    expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * scale
+    Op("LayerNormalization", x, scale, opset=13).check_values(expected.astype(dtype))

@@ -99,3 +99,11 @@ def test_uneven_degrees_give_the_same_sums_on_any_number_of_threads():
     for threads in (2, 3):
         assert_close(op.run(threads=threads)[0], first, 0)
     Op("ai.tenon.EdgeSum", x, ends[::-1], sources).refuses("ascend")
+
+
+@pytest.mark.parametrize(("op", "formula"), [("ReduceSum", np.sum), ("ReduceMean", np.mean)])
+def test_one_bag_of_scalars(op, formula):
+    model = f"""g (float[N] x, int64[K] i) => (float y) <int64[1] axes = {{0}}> {{
+        picked = Gather(x, i)  y = {op} <keepdims = 0> (picked, axes) }}"""
+    x, i = random(NODES), edges(3)
+    Text(model, x=x, i=i).check(formula(x[i]))

@@ -97,3 +97,11 @@ def test_diagonals(k):
 def test_one_hot(axis):
     hot = np.array([[[0, 1, 0], [0, 0, 1]], [[0, 0, 0], [0, 0, 0]]], bool)
     Op("OneHot", [[1, -1], [3, -4]], 3, [2.0, 5.0], axis=axis).check(np.moveaxis(np.where(hot, 5.0, 2.0), -1, axis))
+
+
+@pytest.mark.parametrize(("last", "first"), [(0, 0), (3, 2)])
+def test_a_computed_size_that_turns_out_as_zero_copies_the_inputs(last, first):
+    model = """g (float[2, 1, n, m] x) => (int64[1] y) <int64[1] rest = {-1}> {
+        sizes = Shape <start = 2> (x)  target = Concat <axis = 0> (rest, sizes)
+        r = Reshape(x, target)  y = Shape <end = 1> (r) }"""
+    Text(model, x=random(2, 1, 16, last)).check_values([first])
