@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "plugins/common/thread_work.hpp"
+
 namespace tenon {
 namespace {
 
@@ -129,11 +131,10 @@ Window make_window(const AttributeReader& node, int64_t images, const Dims& imag
 }
 
 void for_slabs(const Window& window, int64_t channels, const std::function<void(int64_t, Span)>& f) {
-  constexpr int64_t width = 32;     // whole vectors and cache lines, so that threads share few
-  constexpr int64_t grain = 16384;  // additions that are worth a thread
+  constexpr int64_t width = 32;  // whole vectors and cache lines, so that threads share few
   const int64_t slabs = ceil_div(channels, width);
   const int64_t work = window.output_pixels() * window.taps() * width;
-  parallel_for(window.images() * slabs, ceil_div(grain, work + 1), [&](int64_t begin, int64_t end) {
+  parallel_for(window.images() * slabs, ceil_div(min_thread_elements, work + 1), [&](int64_t begin, int64_t end) {
     for (int64_t image = begin / slabs; image * slabs < end; ++image) {
       const int64_t first = image * slabs;
       f(image, {std::max<int64_t>(begin - first, 0) * width, std::min((end - first) * width, channels)});

@@ -8,14 +8,13 @@
 #include <vector>
 
 #include "plugins/common/product_kernels.hpp"
+#include "plugins/common/thread_work.hpp"
 #include "tenon/sdk/shape.hpp"
 #include "tenon/sdk/threads.hpp"
 
 namespace tenon {
 namespace {
 
-/// A thread must get this many multiplications, a few microseconds' worth, to pay for the parallel region.
-constexpr int64_t min_thread_work = 1 << 17;
 /// What it costs, in multiplications, to fetch an element that another thread may just have written. That is any but
 /// those of packed weights.
 constexpr int64_t fetch_cost = 24;

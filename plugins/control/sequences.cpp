@@ -283,7 +283,8 @@ void join_tensors(const std::vector<TensorView>& parts, int64_t axis, bool new_a
   shape[at] = 0;
   for (const TensorView part : parts) {
     Shape box = box_of(part);
-    box[at] = shape[at] += box[at];
+    shape[at] += box[at];
+    box[at] = shape[at];
     require(box == shape, "the shapes ", parts[0].dims(), " and ", part.dims(), " cannot be joined");
   }
   const TensorView joined = allocate(shape);

@@ -1,10 +1,10 @@
 #include "plugins/math/batched_product.hpp"
 
+#include "plugins/common/thread_work.hpp"
+
 namespace tenon {
 namespace {
 
-/// The multiplications that pay for a thread.
-constexpr int64_t min_thread_work = 1 << 17;
 /// Starting a product takes about as long as this many of them.
 constexpr int64_t product_overhead = 1 << 11;
 /// With this many products per thread, an uneven share costs less than splitting each product does.

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "plugins/common/thread_work.hpp"
 #include "tenon/pack.hpp"
 
 namespace tenon {
@@ -66,7 +67,7 @@ Run prepare_each_matrix(Prepare& p, void (*f)(const double*, int64_t, double*, d
   const auto scratch = p.scratch<double>(per_thread * thread_count());
   return [=](Call& call) {
     const DType dtype = call.input(0).dtype();
-    parallel_for(count, ceil_div(1 << 14, n * n * n + 64), [&](int64_t begin, int64_t end, int thread) {
+    parallel_for(count, ceil_div(min_thread_elements, n * n * n + 64), [&](int64_t begin, int64_t end, int thread) {
       double* x = scratch(call) + thread * per_thread;
       double* y = x + 3 * n * n;
       for (int64_t i = begin; i < end; ++i) {

@@ -1,6 +1,7 @@
 // MatMul and Gemm.
 #include <cmath>
 
+#include "plugins/common/thread_work.hpp"
 #include "plugins/math/batched_product.hpp"
 #include "plugins/math/rules.hpp"
 
@@ -54,7 +55,7 @@ Run prepare_matmul(Prepare& p) {
 /// Sums wrap around, so signed and unsigned integers have the same bits.
 Run prepare_integer_matmul(Prepare& p) {
   return [batch = ProductBatch(p.input(0).shape(), p.input(1).shape())](Call& call) {
-    const int64_t rows_per_thread = ceil_div(1 << 14, batch.n * batch.k + 1);
+    const int64_t rows_per_thread = ceil_div(min_thread_elements, batch.n * batch.k + 1);
     parallel_for(batch.count() * batch.m, rows_per_thread, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         const ProductBatch::Pair pair = batch.pairs[row / batch.m];

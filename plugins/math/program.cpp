@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <optional>
 
+#include "plugins/common/thread_work.hpp"
+
 namespace tenon {
 namespace {
 
 /// Long enough to hide the cost of calling a loop, and short enough for a dozen buffers to share L1.
 constexpr int64_t usual_block = 512;
-/// The elements of an arithmetic loop that pay for a thread.
-constexpr int64_t min_thread_elements = 16384;
 
 /// A run that is worth a call to fill it with wide vectors.
 constexpr int64_t long_run = 32;

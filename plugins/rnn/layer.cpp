@@ -127,8 +127,9 @@ Layer::Layer(const Signature& node, CellKind kind)
   state = axes.state_direction == 0 ? Placement{0, batch * hidden, hidden} : Placement{0, hidden, directions * hidden};
   const Shape sizes = {steps, directions, batch};
   Strides y_strides = sizes;
-  for (int64_t axis = 2, stride = hidden; axis >= 0; stride *= sizes[axes.y_order[axis--]]) {
+  for (int64_t axis = 2, stride = hidden; axis >= 0; --axis) {
     y_strides[axes.y_order[axis]] = stride;
+    stride *= sizes[axes.y_order[axis]];
   }
   y = {y_strides[0], y_strides[1], y_strides[2]};
 

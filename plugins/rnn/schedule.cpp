@@ -12,11 +12,16 @@ namespace {
 constexpr double least_weight_cost = 3;  // of a weight in a product, however few rows use it
 constexpr double exchange_cost = 150;    // of reading a unit's state from another core, which may be on another die
 constexpr double barrier_cost = 60e3;
-constexpr double thread_cost = 60e3;  // of a further thread in the parallel region
+constexpr double thread_cost = 60e3;      // of a further thread in the parallel region
+constexpr double cached_fetch_cost = 1;   // of a weight in a product, beside its multiplications
+constexpr double distant_fetch_cost = 8;  // of one that the caches near the cores have no room for
+constexpr double cached_weights = 1 << 20;
 
-/// Of a weight in a product, beside its multiplications. The more there are, the further away is the cache that has
-/// them.
-double weight_fetch_cost(int64_t weights) { return weights <= 1 << 20 ? 1 : weights <= 1 << 22 ? 3 : 8; }
+/// The mean over a layer's weights.
+double weight_fetch_cost(int64_t weights) {
+  const double cached_share = std::min(cached_weights / static_cast<double>(weights), 1.0);
+  return std::lerp(distant_fetch_cost, cached_fetch_cost, cached_share);
+}
 
 double cost(const Layer& layer, const Split& split, bool may_be_ragged) {
   const auto units = static_cast<double>(split.widest(layer));

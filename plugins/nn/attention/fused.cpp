@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "plugins/common/product.hpp"
+#include "plugins/common/thread_work.hpp"
 #include "plugins/nn/attention/attention.hpp"
 #include "plugins/nn/normalization/row_kernels.hpp"
 #include "plugins/nn/workspace.hpp"
@@ -73,7 +74,10 @@ Dims stored_dims(const Signature& s, int operand) {
 struct Layout {
   int64_t offset(int64_t head, int64_t row = 0) const {
     int64_t at = row * row_stride;
-    for (int axis = heads.size() - 1; axis >= 0; head /= heads[axis--]) at += head % heads[axis] * strides[axis];
+    for (int axis = heads.size() - 1; axis >= 0; --axis) {
+      at += head % heads[axis] * strides[axis];
+      head /= heads[axis];
+    }
     return at;
   }
   Matrix<float> matrix(const float* data, int64_t head, int64_t row = 0) const {
@@ -195,7 +199,9 @@ class Attention {
   }
 
   /// How many tasks of that many queries are worth a thread.
-  int64_t grain(int64_t rows) const { return ceil_div(1 << 17, (rows + 8) * keys_ * (width_ + value_width_) + 1); }
+  int64_t grain(int64_t rows) const {
+    return ceil_div(min_thread_work, (rows + 8) * keys_ * (width_ + value_width_) + 1);
+  }
 
   Matrix<float> input(const Call& call, Operand i, int64_t head, int64_t row = 0) const {
     return inputs_[i].matrix(call.in<float>(i), head, row);

@@ -1,4 +1,5 @@
 // Depthwise convolution, with vectors across the channels.
+#include "plugins/common/thread_work.hpp"
 #include "plugins/nn/convolution/tiles.hpp"
 #include "plugins/nn/workspace.hpp"
 #include "tenon/sdk/shape.hpp"
@@ -117,11 +118,10 @@ void depthwise_pixels(const Convolution& conv, const ConvOperands& in, Span pixe
 }
 
 void convolve(const Convolution& conv, const ConvOperands& in) {
-  constexpr int64_t min_thread_work = 1 << 15;  // multiplications
-  parallel_for(conv.pixels(), ceil_div(min_thread_work, conv.filter.groups * conv.filter.taps),
-               [&](int64_t begin, int64_t end) {
-                 depthwise_pixels(conv, in, {begin, end}, 0, 0);
-               });
+  constexpr int64_t grain = min_thread_work / 4;  // each multiplication loads its own operands
+  parallel_for(conv.pixels(), ceil_div(grain, conv.filter.groups * conv.filter.taps), [&](int64_t begin, int64_t end) {
+    depthwise_pixels(conv, in, {begin, end}, 0, 0);
+  });
 }
 
 constexpr ConvMethod method{packed_size, pack_filter, convolve};

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "plugins/common/product.hpp"
+#include "plugins/common/thread_work.hpp"
 #include "plugins/nn/convolution/fold.hpp"
 #include "plugins/nn/convolution/tiles.hpp"
 #include "plugins/nn/workspace.hpp"
@@ -11,8 +12,8 @@
 namespace tenon {
 namespace {
 
-/// Multiplications that are worth a thread.
-constexpr int64_t min_thread_work = 1 << 17;
+/// Filter weights that are worth a thread to put in another order. Each lies on a cache line of its own on one side.
+constexpr int64_t min_thread_reordering = min_thread_elements / 2;
 constexpr int64_t line_floats = 16;
 
 int64_t depth_of(const FilterShape& filter) { return filter.taps * filter.inputs; }
@@ -56,7 +57,7 @@ void pack_filter(const FilterShape& filter, const float* from, float* packed) {
   const int64_t width = packed_panel_width();
   const int64_t depth = depth_of(filter);
   const int64_t panels = ceil_div(filter.outputs, width);
-  parallel_for(filter.groups * panels, ceil_div(min_thread_work / 16, depth * width + 1),
+  parallel_for(filter.groups * panels, ceil_div(min_thread_reordering, depth * width + 1),
                [&](int64_t begin, int64_t end) {
                  for (int64_t panel = begin; panel < end; ++panel) {
                    const int64_t first = panel % panels * width;
@@ -244,7 +245,8 @@ void filter_gradient(const Convolution& conv, const float* x, const float* dy, f
 
   const FilterShape& filter = conv.filter;
   const int64_t outputs = filter.output_channels();
-  parallel_for(filter.inputs, ceil_div(min_thread_work / 16, filter.taps * outputs), [&](int64_t begin, int64_t end) {
+  const int64_t grain = ceil_div(min_thread_reordering, filter.taps * outputs);
+  parallel_for(filter.inputs, grain, [&](int64_t begin, int64_t end) {
     for (int64_t input = begin; input < end; ++input) {
       for (int64_t tap = 0; tap < filter.taps; ++tap) {
         float* row = scratch + (tap * filter.inputs + input) * outputs;

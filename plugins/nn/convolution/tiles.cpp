@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "plugins/common/thread_work.hpp"
 #include "tenon/sdk/shape.hpp"
 #include "tenon/sdk/threads.hpp"
 
@@ -165,7 +166,6 @@ namespace tenon {
 
 void split_product(int64_t rows, int64_t columns, int64_t work, bool by_columns,
                    const std::function<void(Span, Span)>& part) {
-  constexpr int64_t min_thread_work = 1 << 17;
   const int64_t threads = std::clamp<int64_t>(work / min_thread_work, 1, thread_count());
   const int64_t width = packed_panel_width();
   const int64_t panels = ceil_div(columns, width);

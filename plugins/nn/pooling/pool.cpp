@@ -3,13 +3,11 @@
 
 #include "plugins/common/images.hpp"
 #include "plugins/common/index_arithmetic.hpp"
+#include "plugins/common/thread_work.hpp"
 #include "plugins/nn/pooling/kernels.hpp"
 
 namespace tenon {
 namespace {
-
-/// Elements read that are worth a thread.
-constexpr int64_t pool_grain = 16384;
 
 /// Without kernel_shape, the window is the whole image.
 Dims kernel_of(const Signature& s) {
@@ -43,7 +41,7 @@ template <class T>
 Run prepare_pool(Prepare& p) {
   return [pool = pool_of(p)](Call& call) {
     const Window& window = pool.window;
-    parallel_for(window.images() * window.output_pixels(), ceil_div(pool_grain, window.taps() * pool.channels),
+    parallel_for(window.images() * window.output_pixels(), ceil_div(min_thread_elements, window.taps() * pool.channels),
                  [&](int64_t begin, int64_t end) {
                    pool_kernels(T{}).forward(pool, {begin, end}, call.in<T>(0), call.out<T>(0));
                  });

@@ -164,7 +164,8 @@ def test_what_follows_an_if_may_suit_one_branch_only(other):
 
 
 def test_a_body_may_declare_its_counter_and_condition_as_vectors():
-    model = """g (float[3, 2] x) => (float[3, 1, 2] y, bool[3, 1] went) <int64 n = {3}, bool on = {1}, int64[1] one = {1}> {
+    model = """g (float[3, 2] x) => (float[3, 1, 2] y, bool[3, 1] went)
+      <int64 n = {3}, bool on = {1}, int64[1] one = {1}> {
         y, went = Loop <body = b (int64[1] i, bool[1] go) => (bool[1] again, float[1, 2] row, bool[1] seen) {
             end = Add(i, one)  part = Slice(x, i, end)  same = Gather(x, i)  row = Mul(part, same)
             again = Identity(go)  seen = Identity(go) }> (n, on)

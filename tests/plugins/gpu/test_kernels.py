@@ -182,5 +182,6 @@ def test_says_that_the_driver_is_missing():
 def test_products_that_the_library_takes_without_copying_them(batch, device):
     """CLBlast reads such sizes in place, from a size that depends on the device: 896 on PoCL."""
     a, b = random(*batch, 896, 896), random(*batch, 896, 896)
-    model = f"g (float{list(a.shape)} a, float{list(a.shape)} b) => (float[] y) {{ t = Transpose <perm = {[0, 2, 1] if batch else [1, 0]}> (a) y = MatMul(t, b) }}"
+    dims, perm = list(a.shape), [0, 2, 1] if batch else [1, 0]
+    model = f"g (float{dims} a, float{dims} b) => (float[] y) {{ t = Transpose <perm = {perm}> (a)  y = MatMul(t, b) }}"
     assert_close(Text(model, a=a, b=b).run(**device)[0], a.swapaxes(-1, -2) @ b, 1e-3)

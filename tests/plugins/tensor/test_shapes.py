@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from support import Const, Op, random
+from support import Const, Op, Text, random
 
 
 @pytest.mark.parametrize(("start", "end"), [(None, None), (1, None), (-2, -1), (-9, 9), (2, 1)])
