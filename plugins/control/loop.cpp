@@ -1,5 +1,6 @@
 // Loop and its gradient. The body maps (trip, condition, states...) to (condition, states..., slices...), and the
 // slices of all trips are stacked.
+#include "plugins/common/derivatives.hpp"
 #include "plugins/control/values.hpp"
 
 namespace tenon {
@@ -276,6 +277,70 @@ Run prepare_loop_grad(Prepare& p) {
   };
 }
 
+/// The states with which each trip of a Loop began, as nodes that can be differentiated.
+class History {
+ public:
+  /// `inputs` are those of the Loop.
+  History(Body body, const Values& inputs) : body_(body), initial_(inputs.begin() + first_state, inputs.end()) {
+    const int states = static_cast<int>(initial_.size());
+    const Values last = states > 0 ? emit(states, "Loop", inputs, {{"body", body}}) : Values();
+    Types types = counter_types();
+    for (int k = 0; k < states; ++k) {
+      types.push_back(either(initial_[k].type(), last[k].type(), "a state"));
+      const bool keeps_shape = last[k].has_rank() && initial_[k].has_rank() && last[k].dims() == initial_[k].dims();
+      is_stacked_ = is_stacked_ && keeps_shape && !types.back().sequence && !types.back().optional;
+    }
+    const Body recording = make_body(types, [&](const Values& given) {
+      Values outputs = inline_body(body, given);
+      outputs.resize(1 + states);
+      outputs.push_back(given[0]);
+      return is_stacked_ ? outputs.append(Values(given.begin() + first_state, given.end())) : outputs;
+    });
+    const Values recorded = emit(recording.output_count() - 1, "Loop", inputs, {{"body", recording}});
+    trips = as_scalar(shape_of(recorded[states]));
+    stacks_.assign(recorded.begin() + states + 1, recorded.end());
+  }
+
+  /// States that may change their shapes cannot be stacked, so the loop runs again up to that trip.
+  Values states_at(Value trip) const {
+    if (!is_stacked_) {
+      return emit(static_cast<int>(initial_.size()), "Loop", Values{trip, Value()}.append(initial_), {{"body", body_}});
+    }
+    Values states;
+    for (const Value stack : stacks_) states.push_back(gather(stack, trip));
+    return states;
+  }
+
+  Value trips;
+
+ private:
+  Body body_;
+  Values initial_;
+  bool is_stacked_ = true;
+  Values stacks_;
+};
+
+/// What LoopGrad's kernel does, as Loops. Second derivatives are taken of this.
+Values loop_grad_formula(const Node& node, const Values& inputs) {
+  const auto backward = node.attribute<Body>("backward");
+  const int first = first_state + state_count(node);
+  const int carried = backward.input_count() - first;
+  const History history(node.attribute<Body>("body"), Values(inputs.begin(), inputs.begin() + first));
+  return counted_loop(history.trips, Values(inputs.begin() + first, inputs.end()), [&](Value done, Values kept) {
+    const Value trip = history.trips - 1 - done;
+    Values given = Values{trip, scalar(DType::boolean, 1)}.append(history.states_at(trip));
+    Values outputs = inline_body(backward, given.append(Values(kept.begin(), kept.begin() + carried)));
+    for (int i = carried; i < std::ssize(kept); ++i) {
+      outputs[i] = emit(kept[i].is_sequence() ? "ai.tenon.SequenceAdd" : "Add", {kept[i], outputs[i]});
+    }
+    return outputs;
+  });
+}
+
+void loop_second_gradient(Gradient& g) {
+  differentiate_as(g, [&](const Values& inputs) { return loop_grad_formula(g, inputs); });
+}
+
 Op loop_schema(const Op& op) {
   return op.input("M", DType::int64, param::optional)
       .input("cond", DType::boolean, param::optional)
@@ -285,6 +350,15 @@ Op loop_schema(const Op& op) {
 }
 
 }  // namespace
+
+Values counted_loop(Value trips, const Values& states, const std::function<Values(Value, Values)>& trip) {
+  Types types = counter_types();
+  for (const Value state : states) types.push_back(without_sizes(state.type()));
+  const Body body = make_body(types, [&](const Values& given) {
+    return Values(given[1]).append(trip(given[0], Values(given.begin() + 2, given.end())));
+  });
+  return emit(body.output_count() - 1, "Loop", Values{as_scalar(trips), Value()}.append(states), {{"body", body}});
+}
 
 TENON_OPS(pack) {
   loop_schema(pack.op("Loop", 1))
@@ -300,6 +374,7 @@ TENON_OPS(pack) {
       .doc("Replays a Loop, and runs the backward body on its trips in reverse.")
       .required<Body>("backward")
       .shape(infer_loop_grad)
+      .gradient(loop_second_gradient)
       .kernel(any_type, prepare_loop_grad);
 }
 

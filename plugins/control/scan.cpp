@@ -6,16 +6,6 @@
 namespace tenon {
 namespace {
 
-/// A Loop of a fixed number of trips. `trip` maps the trip's number and the states to the states and slices.
-Values counted_loop(Value trips, const Values& states, const std::function<Values(Value, Values)>& trip) {
-  std::vector<Type> types = {{DType::int64, Dims{}}, {DType::boolean, Dims{}}};
-  for (const Value state : states) types.push_back(without_sizes(state.type()));
-  const Body body = make_body(types, [&](const Values& given) {
-    return Values(given[1]).append(trip(given[0], Values(given.begin() + 2, given.end())));
-  });
-  return emit(body.output_count() - 1, "Loop", Values{as_scalar(trips), Value()}.append(states), {{"body", body}});
-}
-
 Value reversed(Value x) { return emit("Slice", {x, ints({-1}), ints({INT64_MIN}), ints({0}), ints({-1})}); }
 
 Value move_axis(Value x, int64_t from, int64_t to) {

@@ -375,6 +375,10 @@ TENON_OPS(pack) {
       .input("other", "T", param::sequence)
       .role("sequence_add")
       .shape(like_first)
+      .gradient([](Gradient& g) {
+        g.set(0, g.output_grad(0));
+        g.set(1, g.output_grad(0));
+      })
       .kernel(floats, [](Call& call) { call.set_output(0, add_values(call.input(0), call.input(1))); });
 
   to_sequence(of_sequence(pack.op("ai.tenon", "SequenceZerosLike", 1)))

@@ -24,6 +24,9 @@ Handle add_values(TensorView a, TensorView b);
 void join_tensors(const std::vector<TensorView>& parts, int64_t axis, bool new_axis,
                   const std::function<TensorView(const Shape&)>& allocate);
 
+/// A Loop of a fixed number of trips. `trip` maps the trip's number and the states to the states and slices.
+Values counted_loop(Value trips, const Values& states, const std::function<Values(Value, Values)>& trip);
+
 /// A gradient runs a body again, and would draw other numbers than the forward pass did.
 inline void refuse_random_body(const Node& node) {
   require((node.traits() & trait::random) == 0, "a body that draws random numbers cannot be differentiated");

@@ -1,6 +1,8 @@
 // The kernel under every loss over labels. It makes a row's loss and gradient together, while the row is in cache.
 #include <numeric>
 
+#include "plugins/common/derivatives.hpp"
+#include "plugins/common/index_arithmetic.hpp"
 #include "plugins/losses/rules.hpp"
 #include "plugins/losses/softmax_row.hpp"
 
@@ -105,22 +107,31 @@ bool depends_on(Value value, const Node& source) {
   return false;
 }
 
-/// The loss is linear in the weights: each gets the unweighted losses of its labels.
-Value weights_gradient(const Gradient& g) {
-  require(g.attribute<double>("label_smoothing") == 0, "class weights have no gradient under label smoothing");
-  const Value labels = g.input(labels_input);
-  const Value losses = emit("ai.tenon.ClassLoss", {g.input(scores_input), labels},
-                            {{"softmax", g.attribute<bool>("softmax")}, {"reduction", "none"}});
-  const auto flat = [](Value x) { return emit("Reshape", {x, ints({-1})}); };
-  const Value updates = where(labels >= 0, losses * g.output_grad(0), 0);
-  return emit("ScatterElements", {zeros_like(g.input(weights_input)), flat(labels), flat(updates)},
-              {{"reduction", "add"}});
+/// RowLoss in other ops, for the derivatives that the kernel does not give.
+Formula loss_formula(const Node& node) {
+  return [&node](const Values& inputs) -> Values {
+    const Value scores = inputs[scores_input];
+    const Value labels = unsqueeze(inputs[labels_input], {-1});
+    const Value classes = axis_size(scores, -1);
+    const auto smoothing = node.attribute<double>("label_smoothing");
+    const Value own = cast(equal(iota(classes), labels), scores.dtype());
+    const Value shares = where(labels >= 0, own * (1 - smoothing) + smoothing / cast(classes, scores.dtype()), 0);
+    const Value log_probabilities = node.attribute<bool>("softmax") ? emit("LogSoftmax", {scores}) : scores;
+    Value terms = shares * where(shares > 0, -log_probabilities, 0);  // the score of another class may be -inf
+    if (std::ssize(inputs) > weights_input && inputs[weights_input]) terms = terms * inputs[weights_input];
+    return is_summed(node) ? sum(terms) : reduce("ReduceSum", terms, {-1});
+  };
 }
 
 void class_loss_gradient(Gradient& g) {
-  require(!g.input(loss_grad_input), "a class loss has no second derivative");
+  const Formula loss = loss_formula(g);
+  if (g.input(loss_grad_input)) {
+    return differentiate_as(g, [&](const Values& inputs) {
+      return loss(inputs).append(gradients_of(loss, inputs, inputs[loss_grad_input])[scores_input]);
+    });
+  }
   const Value loss_grad = g.output_grad(0);
-  if (g.needs(weights_input)) g.set(weights_input, weights_gradient(g));
+  if (g.needs(weights_input)) g.set(weights_input, gradients_of(loss, g.inputs(), loss_grad)[weights_input]);
   if (!g.needs(scores_input)) return;
   const Values both =
       emit(2, "ai.tenon.ClassLoss", {g.input(scores_input), g.input(labels_input), g.input(weights_input), loss_grad},

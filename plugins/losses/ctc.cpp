@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "plugins/common/derivatives.hpp"
 #include "plugins/losses/alignment.hpp"
 
 namespace tenon {
@@ -117,12 +118,26 @@ class CtcKernel {
   Scratch<T> workspaces_;
 };
 
-void ctc_gradient(Gradient& g) {
-  require(!g.output_grad(1), "only the loss has a gradient, and not the second output");
+/// What the frames get through the first output, from the second.
+Value through_losses(const Gradient& g) {
   const Values both = emit(2, "ai.tenon.CtcLosses", g.inputs(), g.attributes());
   replace(g.output(0), both[0]);
   replace(g.output(1), both[1]);
-  g.set(frames_input, both[1] * unsqueeze(g.output_grad(0), {1 - batch_axis(g), 2}));
+  return both[1] * unsqueeze(g.output_grad(0), {1 - batch_axis(g), 2});
+}
+
+/// What they get through the second output, which is a second derivative of the losses.
+Value through_gradient(const Gradient& g) {
+  const Formula gradient = [&](const Values& inputs) { return ctc_formula(g, inputs)[1]; };
+  return gradients_of(gradient, g.inputs(), g.output_grad(1))[frames_input];
+}
+
+void ctc_gradient(Gradient& g) {
+  Values parts;
+  if (g.output_grad(0)) parts.push_back(through_losses(g));
+  if (g.output_grad(1)) parts.push_back(through_gradient(g));
+  g.set(frames_input, emit("Sum", parts));
+  g.zero(targets_input);
 }
 
 /// The node's own operands, as ai.tenon.CtcLosses takes them.
@@ -171,7 +186,7 @@ TENON_OPS(pack) {
       .attribute("softmax", 0)
       .shape(ctc_shape)
       .gradient(ctc_gradient)
-      .expansion(expand_ctc_losses)
+      .expansion([](Rule& node) { return ctc_formula(node, node.inputs()); })
       .kernel<float, double>([](Prepare& p, auto zero) -> Run { return CtcKernel<decltype(zero)>(p); });
 
   graphcore_loss(pack, "Ctc")

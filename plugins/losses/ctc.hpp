@@ -21,7 +21,7 @@ inline void check_blank(const AttributeReader& node, Dim classes) {
 }
 
 /// ai.tenon.CtcLosses in standard ops.
-Values expand_ctc_losses(Rule& node);
+Values ctc_formula(const AttributeReader& node, const Values& inputs);
 
 /// Adds what a session's CTC loss and its metric take besides the logits and the target.
 inline Op with_ctc_lengths(Op op) {

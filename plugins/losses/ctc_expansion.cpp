@@ -59,14 +59,14 @@ Values sweep(Value classes, Value emissions, Value running, Value start, int64_t
 
 }  // namespace
 
-Values expand_ctc_losses(Rule& node) {
+Values ctc_formula(const AttributeReader& node, const Values& inputs) {
   const auto reordered = [&](Value x) { return node.attribute<bool>("batch_first") ? transpose(x, {1, 0, 2}) : x; };
-  const auto column = [&](int input) { return unsqueeze(cast(node.input(input), DType::int64), {1}); };
-  const Value scores = reordered(node.input(0));
+  const auto column = [&](int input) { return unsqueeze(cast(inputs[input], DType::int64), {1}); };
+  const Value scores = reordered(inputs[0]);
   const Value log_probs = node.attribute<bool>("softmax") ? emit("LogSoftmax", {scores}) : scores;
   const Value running = unsqueeze(positions(scores, 0), {1, 2}) < column(2);
   const Value lengths = column(3);
-  const Value classes = state_classes(cast(node.input(1), DType::int64), lengths, node.attribute<int64_t>("blank"));
+  const Value classes = state_classes(cast(inputs[1], DType::int64), lengths, node.attribute<int64_t>("blank"));
   const Value emitted_classes = expand(classes, concat({shape_of(scores, 0, 1), ints({1, 1})}));
   const Value emissions = emit(
       "Max", {emit("GatherElements", {log_probs, emitted_classes}, {{"axis", 2}}), scalar(scores.dtype(), impossible)});
@@ -78,10 +78,11 @@ Values expand_ctc_losses(Rule& node) {
   const Value hopeless = total < impossible / 2;
   const Value losses = where(hopeless, node.attribute<bool>("zero_infinity") ? 0 : INFINITY, -total);
 
-  const Value posterior = emit("Exp", {forward[1] + (backward[1] - emissions) - total});
+  const Value counts = emit("And", {running, emit("Not", {hopeless})});
+  const Value posterior = emit("Exp", {where(counts, forward[1] + (backward[1] - emissions) - total, 0)});
   const Value by_class =
       emit("ScatterElements", {zeros_like(log_probs), emitted_classes, posterior}, {{"axis", 2}, {"reduction", "add"}});
-  const Value gradient = where(hopeless, 0, where(running, emit("Exp", {log_probs}) - by_class, 0));
+  const Value gradient = where(counts, emit("Exp", {log_probs}) - by_class, 0);
   return {squeeze(losses, {1}), reordered(gradient)};
 }
 

@@ -107,7 +107,8 @@ void define_exponential_units(const Pack& pack) {
       .attribute("alpha", 1.0F)
       .gradient([](Gradient& g) {
         const Value x = g.input(0);
-        g.set(0, g.output_grad(0) * where(x > 0, 1, g.attribute<double>("alpha") * emit("Exp", {x})));
+        const Value power = emit("Exp", {where(x > 0, 0, x)});  // an overflow would make the second derivative NaN
+        g.set(0, g.output_grad(0) * where(x > 0, 1, g.attribute<double>("alpha") * power));
       });
 
   unary_signature(pack.op("Selu", 6), x_to_y, floats)

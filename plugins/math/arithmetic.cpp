@@ -56,18 +56,20 @@ Values unify_power_types(Rule& r) {
   return cast(emit("Pow", {cast(base, common), cast(exponent, common)}), dtype);
 }
 
-// The exceptions at zero keep 0 * infinity out of derivatives that exist.
+// The exceptions at zero keep 0 * infinity out of derivatives that exist. They change the base rather than the result,
+// which keeps it out of second derivatives too.
 void power_gradient(Gradient& g) {
   const Value x = g.input(0);
   const Value y = g.input(1);
   const Value zero = scalar(x.dtype(), 0);
   if (g.needs(0)) {
-    const Value slope = y * emit("Pow", {x, y - 1});
-    g.set(0, g.output_grad(0) * (constant_number(y).value_or(0) != 0 ? slope : where(equal(y, zero), 0, slope)));
+    const bool may_be_flat = constant_number(y).value_or(0) == 0;
+    const Value base = may_be_flat ? where(emit("And", {equal(x, zero), equal(y, zero)}), 1, x) : x;
+    g.set(0, g.output_grad(0) * (y * emit("Pow", {base, y - 1})));
   }
   if (g.needs(1)) {
-    const Value flat = emit("And", {equal(x, zero), y >= 0});
-    g.set(1, g.output_grad(0) * where(flat, 0, g.output(0) * emit("Log", {x})));
+    const Value base = where(emit("And", {equal(x, zero), y >= 0}), 1, x);
+    g.set(1, g.output_grad(0) * (g.output(0) * emit("Log", {base})));
   }
 }
 

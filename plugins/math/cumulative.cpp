@@ -60,17 +60,20 @@ Value sum_over_dependents(const Node& node, Value x) {
               {{"exclusive", node.attribute<bool>("exclusive")}, {"reverse", !node.attribute<bool>("reverse")}});
 }
 
-// Before the first zero, an element can be divided out of the results. That zero needs the products without it, and
-// the elements after it have no effect.
+// An element that is not zero can be divided out of the results. A zero needs the products without it. From the third
+// on they stay zero if any one element changes, so they add nothing to a first or a second derivative.
 void cumulative_product_gradient(Gradient& g) {
   const Value x = g.input(0);
   const Value dy = g.output_grad(0);
   const Value is_zero = equal(x, scalar(x.dtype(), 0));
   const Value zeros_so_far = emit("CumSum", {cast(is_zero, DType::int64), g.input(1)}, g.attributes({"exclusive"}));
-  const Value is_first_zero = emit("And", {is_zero, zeros_so_far <= 1});
-  const Value without_it = emit("CumProd", {where(is_first_zero, 1, x), g.input(1)}, g.attributes());
-  g.set(0, where(is_first_zero, sum_over_dependents(g, dy * without_it),
-                 sum_over_dependents(g, dy * g.output(0)) / where(is_zero, 1, x)));
+  Value dx = where(is_zero, 0, sum_over_dependents(g, dy * g.output(0)) / where(is_zero, 1, x));
+  for (const int nth : {1, 2}) {
+    const Value is_nth_zero = emit("And", {is_zero, equal(zeros_so_far, scalar(DType::int64, nth))});
+    const Value without_it = emit("CumProd", {where(is_nth_zero, 1, x), g.input(1)}, g.attributes());
+    dx = where(is_nth_zero, sum_over_dependents(g, dy * without_it), dx);
+  }
+  g.set(0, dx);
 }
 
 }  // namespace

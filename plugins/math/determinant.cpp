@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "plugins/common/index_arithmetic.hpp"
 #include "plugins/common/thread_work.hpp"
 #include "tenon/pack.hpp"
 
@@ -79,6 +80,16 @@ Run prepare_each_matrix(Prepare& p, void (*f)(const double*, int64_t, double*, d
   };
 }
 
+// The cofactors times dY sum to the determinants of X with each row in turn replaced by that of dY. Differentiating
+// those holds for a singular X too.
+void cofactors_gradient(Gradient& g) {
+  const Value x = g.input(0);
+  const Value rows = iota(axis_size(x, -1));
+  const Value is_replaced = equal(along_axis(rows, 2), along_axis(rows, 1));
+  const Value variants = where(is_replaced, unsqueeze(g.output_grad(0), {-3}), unsqueeze(x, {-3}));
+  g.set(0, reduce("ReduceSum", where(is_replaced, 0, emit("ai.tenon.Cofactors", {variants})), {-3}));
+}
+
 Dims square_matrices(TypeView x) {
   const Dims dims = x.dims();
   require(dims.size() >= 2 && !differs(dims[-1], dims[-2]), "X has the shape ", dims,
@@ -106,6 +117,7 @@ TENON_OPS(pack) {
       .input("X", "T")
       .output("Y", "T")
       .shape([](Infer& c) { c.set(0, square_matrices(c.input(0))); })
+      .gradient(cofactors_gradient)
       .kernel(floats, [](Prepare& p) { return prepare_each_matrix(p, cofactors); });
 }
 

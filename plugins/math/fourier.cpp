@@ -1,4 +1,5 @@
 // DFT and STFT. The last axis holds a real number, or the two parts of a complex one.
+#include "plugins/common/index_arithmetic.hpp"
 #include "plugins/math/fft.hpp"
 #include "plugins/math/lines.hpp"
 #include "plugins/math/rules.hpp"
@@ -6,7 +7,6 @@
 namespace tenon {
 namespace {
 
-constexpr TypeSet index_types = DType::int32 | DType::int64;
 /// Keeps the square of a position within 64 bits.
 constexpr int64_t max_length = int64_t{1} << 31;
 

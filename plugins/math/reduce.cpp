@@ -108,15 +108,16 @@ void extreme_gradient(Gradient& g) {
   g.set(0, chosen * (restore_axes(g, g.output_grad(0)) / reduce_alike(g, "ReduceSum", chosen, true)));
 }
 
-// The product of the other elements, which is zero if one of them is.
+// The product of the other elements. A lone zero among them stays a factor, for the sake of second derivatives.
 void product_gradient(Gradient& g) {
   const Value x = g.input(0);
+  const auto sum_of_others = [&](Value terms) { return reduce_alike(g, "ReduceSum", terms, true) - terms; };
   const Value is_zero = equal(x, scalar(x.dtype(), 0));
   const Value nonzero = where(is_zero, 1, x);
-  const Value zero_count = cast(is_zero, DType::float32);
   const Value others = reduce_alike(g, "ReduceProd", nonzero, true) / nonzero;
-  const Value other_is_zero = reduce_alike(g, "ReduceSum", zero_count, true) > zero_count;
-  g.set(0, restore_axes(g, g.output_grad(0)) * where(other_is_zero, 0, others));
+  const Value other_zeros = sum_of_others(cast(is_zero, DType::float32));
+  const Value with_zeros = where(other_zeros > 1, 0, others * sum_of_others(where(is_zero, x, 0)));
+  g.set(0, restore_axes(g, g.output_grad(0)) * where(other_zeros > 0, with_zeros, others));
 }
 
 /// An expansion whose formula works in float32 or float64.

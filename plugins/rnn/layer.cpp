@@ -86,11 +86,11 @@ int direction_count(const AttributeReader& node) {
   return node.attribute<std::string_view>("direction") == "bidirectional" ? 2 : 1;
 }
 
-Cell read_cell(const Signature& node, CellKind kind) {
+Cell read_cell(const AttributeReader& node, CellKind kind, bool peepholes) {
   Cell cell{.kind = kind,
             .linear_before_reset = node.attribute_or("linear_before_reset", false),
             .input_forget = node.attribute_or("input_forget", false),
-            .peepholes = static_cast<bool>(node.input(p_input)),
+            .peepholes = peepholes,
             .clip = node.attribute_or<double>("clip", INFINITY),
             .usual = !node.has_attribute("clip"),
             .bf16 = node.attribute_or("bf16", node.allows_bf16())};

@@ -32,7 +32,10 @@ enum class Recompute { none, cell_and_tanh, full };
 CellKind cell_kind(std::string_view op_type);
 
 /// Checks the attributes.
-Cell read_cell(const Signature& node, CellKind kind);
+Cell read_cell(const AttributeReader& node, CellKind kind, bool peepholes);
+inline Cell read_cell(const Signature& node, CellKind kind) {
+  return read_cell(node, kind, static_cast<bool>(node.input(p_input)));
+}
 int direction_count(const AttributeReader& node);
 
 /// Where a tensor keeps the features of a time step, a direction and a sequence.

@@ -1,6 +1,7 @@
 // ONNX's LSTM, GRU and RNN, and the ops that stand in for them in training and with packed weights.
 #include "plugins/rnn/recurrent.hpp"
 
+#include "plugins/common/derivatives.hpp"
 #include "plugins/rnn/sweep.hpp"
 
 namespace tenon {
@@ -97,7 +98,8 @@ void backward_shape(Infer& c) {
 void recurrent_gradient(Gradient& g) {
   require(!g.input(packed_input) && !g.output_grad(tape_output), "packed weights and the tape have no gradient");
   Recurrent node(g);
-  node.set({"recompute", g.option<std::string>("recompute")});
+  // A node that has a tape already keeps its form, for the sake of those that read it.
+  if (!has_backward(g)) node.set({"recompute", g.option<std::string>("recompute")});
   const Values forward = node.emit();
   for (int i = 0; i < g.output_count(); ++i) replace(g.output(i), forward[i]);
 
@@ -111,6 +113,20 @@ void recurrent_gradient(Gradient& g) {
   g.set(initial_h_input, grads[initial_h_grad]);
   g.set(initial_c_input, grads[initial_c_grad]);
   g.set(p_input, grads[p_grad]);
+}
+
+// The formula computes the forward pass anew, so no gradient passes through the tape.
+void recurrent_second_gradient(Gradient& g) {
+  const Formula forward = [&](const Values& inputs) { return recurrent_formula(g, named_kind(g), inputs); };
+  differentiate_as(g, [&](Values inputs) -> Values {
+    inputs.resize(y_c_grad_input + 1);
+    Values operands(inputs.begin(), inputs.begin() + tape_input);
+    operands[x_input] = expand(operands[x_input], ints({direction_count(g), 1, 1, 1}));
+    Values found = gradients_of(forward, operands, Values(inputs.begin() + y_grad_input, inputs.end()));
+    found.erase(found.begin() + lengths_input);
+    return found;
+  });
+  g.zero(tape_input);
 }
 
 template <class T>
@@ -225,6 +241,7 @@ TENON_OPS(pack) {
                           .doc("The gradients of Recurrent's inputs; that of X has a part for each direction.")
                           .input("tape", "T")
                           .shape(backward_shape)
+                          .gradient(recurrent_second_gradient)
                           .kernel(kernel_types, [](Prepare& p) { return backward_kernel(p, named_kind(p)); });
   for (const char* name : {"Y_grad", "Y_h_grad", "Y_c_grad"}) backward.input(name, "T", param::optional);
   for (const char* name : {"X_grad", "W_grad", "R_grad", "B_grad", "initial_h_grad", "initial_c_grad", "P_grad"}) {

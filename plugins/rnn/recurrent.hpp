@@ -25,4 +25,13 @@ struct Recurrent {
   Attributes attributes;
 };
 
+/// Whether a backward node reads the tape, and so relies on the node's layouts.
+inline bool has_backward(const Node& node) {
+  return node.output(tape_output) && node.output(tape_output).use_count() > 0;
+}
+
+/// The outputs of a recurrent node from its inputs, as Scans of standard ops. X has a further first axis, with a part
+/// for each direction, as its gradient does. Second derivatives are taken of this.
+Values recurrent_formula(const AttributeReader& node, CellKind kind, const Values& inputs);
+
 }  // namespace tenon

@@ -43,9 +43,6 @@ Values pack_weights(Rule& rule) {
   return node.emit();
 }
 
-/// Whether a backward node reads the tape, and so relies on the node's layouts.
-bool has_backward(const Node& node) { return node.output(tape_output) && node.output(tape_output).use_count() > 0; }
-
 Ints permutation(const Node& transpose) { return transpose ? transpose.attribute_or("perm", Ints()) : Ints(); }
 
 /// The kernels copy X row by row anyway, and so take time and batch in either order.

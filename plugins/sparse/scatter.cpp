@@ -8,7 +8,8 @@ namespace {
 /// Fewer positions are computed faster than another thread starts.
 constexpr int64_t thread_positions = 16384;
 
-// Each factor gets the product of the others, which is 0 if one of them is.
+// Each factor gets the product of the others. A lone zero among them stays a factor, for the sake of second
+// derivatives.
 void product_gradient(Gradient& g, const Scatter& node) {
   const Value dy = g.output_grad(0);
   const Value list = g.input(node.list_input);
@@ -16,11 +17,15 @@ void product_gradient(Gradient& g, const Scatter& node) {
   const Value table = g.input(node.table_input) ? g.input(node.table_input) : ones;
   g.set(node.table_input, dy * node.scatter(ones, list, Combine::multiply));
 
-  const Value is_zero = cast(equal(list, scalar(list.dtype(), 0)), list.dtype());
-  const Value nonzero = list + is_zero;
-  const Value other_zeros = node.gather(node.scatter(zeros_like(dy), is_zero, Combine::add)) - is_zero;
+  const auto sum_of_others = [&](Value terms) {
+    return node.gather(node.scatter(zeros_like(dy), terms, Combine::add)) - terms;
+  };
+  const Value is_zero = equal(list, scalar(list.dtype(), 0));
+  const Value nonzero = where(is_zero, 1, list);
   const Value others = node.gather(dy * node.scatter(table, nonzero, Combine::multiply)) / nonzero;
-  g.set(node.list_input, where(other_zeros > 0, 0.0, others));
+  const Value other_zeros = sum_of_others(cast(is_zero, list.dtype()));
+  const Value with_zeros = where(other_zeros > 1, 0, others * sum_of_others(where(is_zero, list, 0)));
+  g.set(node.list_input, where(other_zeros > 0, with_zeros, others));
 }
 
 void extreme_gradient(Gradient& g, const Scatter& node) {

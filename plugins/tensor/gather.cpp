@@ -138,6 +138,7 @@ TENON_OPS(pack) {
       .type("T", floats)
       .attribute("axis", 0)
       .shape(infer_gather_grad)
+      .gradient([](Gradient& g) { g.set(0, gather(g.output_grad(0), g.input(1), g.attribute<int64_t>("axis"))); })
       .expansion(expand_gather_grad)
       .kernel(DType::float32 | DType::float64, prepare_gather_grad);
 

@@ -11,7 +11,8 @@
     Text("g (float[N, 3] x) => (float[N, 3] y) { y = Relu(x) }", x=x).check(x.clip(0))
 
 A list of arrays is a sequence; other lists and Python's numbers become int64, float32 or bool arrays. The gradient is
-checked in float64 against central differences, and then in the inputs' own types against the float64 one.
+checked in float64 against central differences, and then in the inputs' own types against the float64 one. So is
+the gradient of that gradient, in float64 and along one direction.
 """
 
 import zlib
@@ -31,6 +32,8 @@ FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 STEP = 1e-6
 # A larger input is differenced along this many random directions instead of element by element.
 MAX_DIRECTIONS = 24
+# Second derivatives try the rules, which do not depend on sizes or devices. Larger cases are there for the kernels.
+MAX_SECOND_ELEMENTS = 5000
 
 # What every session gets, unless a test says otherwise; pytest's --device goes here.
 DEFAULT_OPTIONS = {}
@@ -107,6 +110,24 @@ def _widen_model(message):
                     _widen_model(part)
 
 
+def renamed(serialized, names):
+    """The model with other names for some values, so that a gradient's `x.grad` is free for the next one."""
+
+    def rename(graph):
+        for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
+            value.name = names.get(value.name, value.name)
+        for node in graph.node:
+            for operands in (node.input, node.output):
+                operands[:] = [names.get(name, name) for name in operands]
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    rename(attribute.g)
+
+    model = onnx.load_from_string(serialized)
+    rename(model.graph)
+    return model
+
+
 def assert_close(got, expected, tolerance=None, name="the result"):
     """Floats agree within `tolerance` times (1 + |expected|), and all else exactly. Either may be a sequence."""
     if isinstance(got, list):
@@ -124,6 +145,15 @@ def assert_close(got, expected, tolerance=None, name="the result"):
     else:
         tolerance = TOLERANCES.get(got.dtype.name, 0) if tolerance is None else tolerance
         np.testing.assert_allclose(got.astype(float), wanted.astype(float), tolerance, tolerance, err_msg=name)
+
+
+def _slope(ahead, behind, seeds):
+    """Of sum(output * seed), from the outputs one STEP ahead and behind. One that stays infinite has not changed."""
+    return sum(
+        (np.subtract(a, b, out=np.zeros_like(a), where=a != b) * seed).sum() / (2 * STEP)
+        for a, b, seed in zip(ahead, behind, seeds, strict=True)
+        if seed is not None
+    )
 
 
 class Case:
@@ -149,13 +179,17 @@ class Case:
         """The outputs."""
         return self._session(self.model, **options).run(None, self.feed)
 
-    def gradients(self, *output_grads, wrt=None, **options):
-        """For the gradients of the first outputs (None for one that has none), those of `wrt`, or of all floats."""
+    def _backward(self, output_grads, names, options):
+        """The gradient graph, with its inputs."""
         outputs = [output.name for output in self.model.graph.output]
         seeds = {name: grad for name, grad in zip(outputs, output_grads, strict=False) if grad is not None}
-        names = self._names(wrt)
         backward = tenon.grad(self.model, list(seeds), names, **self.options | options)
-        feed = self.feed | {f"{name}.grad": grad for name, grad in seeds.items()}
+        return backward, self.feed | {f"{name}.grad": grad for name, grad in seeds.items()}
+
+    def gradients(self, *output_grads, wrt=None, **options):
+        """For the gradients of the first outputs (None for one that has none), those of `wrt`, or of all floats."""
+        names = self._names(wrt)
+        backward, feed = self._backward(output_grads, names, options)
         return self._session(backward, **options).run([f"{name}.grad" for name in names], feed)
 
     def check(self, *expected, wrt=None, tolerance=None):
@@ -182,6 +216,8 @@ class Case:
         _widen_model(wide.model)
         exact = wide.gradients(*map(_widen, seeds), wrt=names, optimize=False)
         wide._check_differences(dict(zip(names, exact, strict=True)), [_widen(seed) for seed in seeds])
+        if not DEFAULT_OPTIONS.get("device") and sum(gradient.size for gradient in exact) <= MAX_SECOND_ELEMENTS:
+            wide._check_second_derivatives(names, [_widen(seed) for seed in seeds])
         operands = self._operands()
         for optimize in (False, True):
             found = self.gradients(*seeds, wrt=names, optimize=optimize)
@@ -205,13 +241,7 @@ class Case:
                 session.run(None, self.feed | {name: np.asarray(operands[name] + step * direction)})
                 for step in (STEP, -STEP)
             )
-            changes = zip(ahead, behind, seeds, strict=True)
-            # An output that stays infinite has not changed.
-            return sum(
-                (np.subtract(a, b, out=np.zeros_like(a), where=a != b) * seed).sum() / (2 * STEP)
-                for a, b, seed in changes
-                if seed is not None
-            )
+            return _slope(ahead, behind, seeds)
 
         for name, gradient in gradients.items():
             shape, size = operands[name].shape, operands[name].size
@@ -220,6 +250,29 @@ class Case:
             slopes = np.array([slope(name, direction.reshape(shape)) for direction in directions])
             allowed = 1e-6 * max(1.0, np.abs(slopes).max(initial=0))
             assert_close(directions @ gradient.ravel(), slopes, allowed, f"the gradient of {name} against differences")
+
+    def _check_second_derivatives(self, names, seeds):
+        """Differentiates the gradient graph by `names`, which can be fed, and by the seeds."""
+        backward, feed = self._backward(seeds, names, {})
+        varied = {name: self._operands()[name] for name in names} | {
+            name: feed[name] for name in feed if name not in self.feed
+        }
+        found = [f"d{name}" for name in names]
+        backward = renamed(backward, {f"{name}.grad": f"d{name}" for name in names})
+        weights = [random(*varied[name].shape, dtype=np.float64) for name in names]
+        second = self._session(tenon.grad(backward, found, list(varied), **self.options), optimize=False)
+        weighted = feed | {f"{name}.grad": weight for name, weight in zip(found, weights, strict=True)}
+        curvatures = second.run(None, weighted)[-len(varied) :]
+
+        first = self._session(backward, optimize=False)
+        for (name, value), curvature in zip(varied.items(), curvatures, strict=True):
+            direction = random(*value.shape, dtype=np.float64)
+            ahead, behind = (
+                first.run(found, feed | {name: np.asarray(value + step * direction)}) for step in (STEP, -STEP)
+            )
+            slope = _slope(ahead, behind, weights)
+            allowed = 1e-6 * max(1.0, np.abs(curvature).sum())
+            assert_close((curvature * direction).sum(), slope, allowed, f"the second derivative by {name}")
 
     def refuses(self, *words):
         """Loading or running fails with a message that holds each of `words`."""

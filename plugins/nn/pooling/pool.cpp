@@ -149,6 +149,21 @@ Values max_unpool(Rule& r) {
   return reshape(emit("ScatterElements", {zeros, indices, merge_axes(x, 0)}), shape);
 }
 
+// A pool's gradient is linear in dY, and its adjoint pools again: by the same means, or at the same maxima.
+
+void average_second_gradient(Gradient& g) {
+  g.set(1, emit("ai.tenon.ChannelsLastAveragePool", {g.output_grad(0)}, g.attributes()));
+}
+
+void maximum_second_gradient(Gradient& g) {
+  const Value x = g.input(0);
+  const Value indices = emit("ai.tenon.MaxPoolIndices", {x, g.input(2)}, g.attributes());
+  const Value elements = merge_axes(to_channels_first(g.output_grad(0), x.rank()), 0);
+  g.zero(0);
+  g.set(1, where(indices >= 0, gather(elements, indices), 0));  // a window in the padding has the index -1
+  g.zero(2);
+}
+
 Op pool_schema(Op op, uint32_t input_flags = 0) {
   return with_window(op).attribute("ceil_mode", 0).input("X", "T", input_flags);
 }
@@ -188,9 +203,12 @@ void add_channels_last_ops(const Pack& pack) {
            "ai.tenon.MaxPoolGrad");
   add_pool(with_divisor(internal("ChannelsLastAveragePool", "AveragePool of X [N, ..., C], or the windows' sums.")),
            "ai.tenon.AveragePoolGrad");
-  add_pool_gradient(internal("MaxPoolGrad", "The gradient of ChannelsLastMaxPool.")).input("Y", "T");
+  add_pool_gradient(internal("MaxPoolGrad", "The gradient of ChannelsLastMaxPool."))
+      .input("Y", "T")
+      .gradient(maximum_second_gradient);
   add_pool_gradient(
-      with_divisor(internal("AveragePoolGrad", "The gradient of ChannelsLastAveragePool.", param::shape_only)));
+      with_divisor(internal("AveragePoolGrad", "The gradient of ChannelsLastAveragePool.", param::shape_only)))
+      .gradient(average_second_gradient);
 
   internal("MaxPoolIndices", "Where the maxima of ChannelsLastMaxPool lie in a channels-first X.")
       .input("Y", "T")

@@ -102,23 +102,43 @@ void for_region_terms(const Call& call, const RegionPooler& pooler, const Shape&
   }
 }
 
-/// With a fourth input, the gradient.
+/// X picks the maxima. What is pooled is the fourth input if there is one, and otherwise X.
 template <class T>
 void pool_regions(Call& call, T /*type*/) {
   const RegionPooler pooler(call);
-  const T* x = call.in<T>(0);
-  const T* dy = call.in<T>(3);
-  T* result = call.out<T>(0);
-  std::fill_n(result, call.output(0).count(), T{0});
-  const Shape pooled = (call.input(3) ? call.input(3) : call.output(0)).shape();
-  // Regions overlap, so one thread sums the gradient.
-  parallel_for(pooled[0], call.input(3) ? pooled[0] + 1 : 1, [&](int64_t begin, int64_t end) {
+  const T* values = call.in<T>(call.input(3) ? 3 : 0);
+  T* y = call.out<T>(0);
+  std::fill_n(y, call.output(0).count(), T{0});
+  const Shape pooled = call.output(0).shape();
+  parallel_for(pooled[0], 1, [&](int64_t begin, int64_t end) {
     for (int64_t region = begin; region < end; ++region) {
       for_region_terms<T>(call, pooler, pooled, region, [&](int64_t input, int64_t output, double weight) {
-        result[dy != nullptr ? input : output] += static_cast<T>(weight) * (dy != nullptr ? dy[output] : x[input]);
+        y[output] += static_cast<T>(weight) * values[input];
       });
     }
   });
+}
+
+/// Regions overlap, so one thread sums the gradient.
+template <class T>
+void unpool_regions(Call& call, T /*type*/) {
+  const RegionPooler pooler(call);
+  const T* dy = call.in<T>(3);
+  T* dx = call.out<T>(0);
+  std::fill_n(dx, call.output(0).count(), T{0});
+  const Shape pooled = call.input(3).shape();
+  for (int64_t region = 0; region < pooled[0]; ++region) {
+    for_region_terms<T>(call, pooler, pooled, region, [&](int64_t input, int64_t output, double weight) {
+      dx[input] += static_cast<T>(weight) * dy[output];
+    });
+  }
+}
+
+/// RegionPool and RegionPoolGrad are linear in the input `linear`, and each is the other's adjoint.
+void adjoint_gradient(Gradient& g, const char* adjoint, int linear) {
+  g.set(linear, emit(adjoint, {g.input(0), g.input(1), g.input(2), g.output_grad(0)}, g.attributes()));
+  if (linear != 0) g.zero(0);
+  g.zero(1);
 }
 
 Dims region_pool_dims(const Infer& c) {
@@ -144,8 +164,7 @@ Op region_schema(Op op) {
 Op region_kernel_schema(const Pack& pack, const char* name) {
   return region_schema(pack.op("ai.tenon", name, 1))
       .choice("mode", {"avg", "max", "whole_pixels"})
-      .choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"})
-      .kernel<float, double>([](Call& call, auto type) { pool_regions(call, type); });
+      .choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"});
 }
 
 Op roi_align_schema(const Pack& pack, int since) {
@@ -233,16 +252,23 @@ void non_max_suppression(Call& call) {
 TENON_OPS(pack) {
   region_kernel_schema(pack, "RegionPool")
       .doc("RoiAlign, or in the mode whole_pixels MaxRoiPool. As in torchvision, the regions get no gradient.")
-      .shape([](Infer& c) { c.set(0, region_pool_dims(c)); })
-      .gradient([](Gradient& g) {
-        g.set(0, emit("ai.tenon.RegionPoolGrad", g.inputs().append(g.output_grad(0)), g.attributes()));
-        g.zero(1);
-      });
+      .input("values", "T", param::optional)
+      .shape([](Infer& c) {
+        c.set(0, region_pool_dims(c));
+        c.expect(3, "values", c.input(0).dims());
+      })
+      .gradient([](Gradient& g) { adjoint_gradient(g, "ai.tenon.RegionPoolGrad", g.input(3) ? 3 : 0); })
+      .kernel<float, double>([](Call& call, auto type) { pool_regions(call, type); });
 
-  region_kernel_schema(pack, "RegionPoolGrad").doc("The gradient of RegionPool.").input("dY", "T").shape([](Infer& c) {
-    c.expect(3, "dY", region_pool_dims(c));
-    like_input(c);
-  });
+  region_kernel_schema(pack, "RegionPoolGrad")
+      .doc("The gradient of RegionPool.")
+      .input("dY", "T")
+      .shape([](Infer& c) {
+        c.expect(3, "dY", region_pool_dims(c));
+        like_input(c);
+      })
+      .gradient([](Gradient& g) { adjoint_gradient(g, "ai.tenon.RegionPool", 3); })
+      .kernel<float, double>([](Call& call, auto type) { unpool_regions(call, type); });
 
   roi_align_schema(pack, 16)
       .choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"})

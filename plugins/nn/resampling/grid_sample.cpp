@@ -1,13 +1,25 @@
 // Sampling an image at computed points: GridSample and AffineGrid.
 #include <cmath>
+#include <numeric>
 
-#include "tenon/pack.hpp"
+#include "plugins/common/derivatives.hpp"
+#include "plugins/common/images.hpp"
+#include "plugins/common/index_arithmetic.hpp"
 
 namespace tenon {
 namespace {
 
 /// Samples that are worth a thread.
 constexpr int64_t sample_grain = 2048;
+
+/// The parameter of Keys's cubic filter.
+constexpr double cubic_a = -0.75;
+
+/// The pixels that a sample reads along each axis.
+int filter_width(const AttributeReader& node) {
+  const auto mode = node.attribute<std::string_view>("mode");
+  return mode == "nearest" ? 1 : mode == "linear" ? 2 : 4;
+}
 
 /// A pixel that a sample reads, with its weight and that weight's derivative by one coordinate.
 struct Tap {
@@ -29,9 +41,8 @@ class Sampler {
       : image_(p.input(0).shape().slice(2)),
         align_corners_(p.attribute<bool>("align_corners")),
         in_pixels_(p.attribute<bool>("in_pixels")) {
-    const auto mode = p.attribute<std::string_view>("mode");
     const auto padding = p.attribute<std::string_view>("padding_mode");
-    width_ = mode == "nearest" ? 1 : mode == "linear" ? 2 : 4;
+    width_ = filter_width(p);
     clamps_ = padding != "zeros";
     reflects_ = padding == "reflection";
   }
@@ -80,7 +91,7 @@ class Sampler {
 
   /// The weight at a signed distance from the point, and its derivative by the point.
   Coordinate filter(double offset) const {
-    constexpr double a = -0.75;
+    constexpr double a = cubic_a;
     const double d = std::abs(offset);
     const double sign = offset > 0 ? -1 : 1;
     if (width_ == 1) return {1, 0};
@@ -179,6 +190,82 @@ void sample_gradients(const Sampling& s, const Call& call) {
   });
 }
 
+/// What Sampler does, in other ops. Second derivatives are taken of this.
+class SampleFormula {
+ public:
+  explicit SampleFormula(const Node& node)
+      : width_(filter_width(node)),
+        padding_(node.attribute<std::string_view>("padding_mode")),
+        align_corners_(node.attribute<bool>("align_corners")),
+        in_pixels_(node.attribute<bool>("in_pixels")) {}
+
+  /// Inner values have the axes [image, channel, point], and then one for the taps along each axis of the image.
+  Value operator()(Value x, Value grid) const {
+    const int rank = (x.has_rank() ? x : grid).rank() - 2;
+    Ints tap_axes(rank);
+    std::iota(tap_axes.begin(), tap_axes.end(), 3);
+    const Value points = unsqueeze(merge_axes(grid, 1, -1), {1});
+    Value pixels = scalar(DType::int64, 0);
+    Value weights = scalar(x.dtype(), 1);
+    for (int axis = 0; axis < rank; ++axis) {
+      const Value length = axis_size(x, 2 + axis);
+      const Value given = unsqueeze(gather(points, scalar(DType::int64, rank - 1 - axis), 3), tap_axes);
+      const auto [pixel, weight] = taps_along(given, cast(length, x.dtype()), rank - 1 - axis);
+      pixels = pixels * length + cast(pixel, DType::int64);
+      weights = weights * weight;
+    }
+    const Value planes = concat({shape_of(x, 0, 2), ints({1})});
+    const Value read = emit("GatherElements", {merge_axes(x, 2), expand(merge_axes(pixels, 2), planes)}, {{"axis", 2}});
+    const Value terms = reshape(read, concat({shape_of(x, 0, 2), shape_of(pixels, 2)})) * weights;
+    return reshape(reduce("ReduceSum", terms, tap_axes), concat({shape_of(x, 0, 2), shape_of(grid, 1, -1)}));
+  }
+
+ private:
+  Value span(Value size) const { return align_corners_ ? size - 1 : size; }
+
+  Value padded(Value x, Value size) const {
+    if (padding_ == "zeros") return x;
+    if (padding_ == "reflection") {
+      const double edge = align_corners_ ? 0 : -0.5;
+      const Value period = 2 * emit("Max", {span(size), scalar(size.dtype(), 1)});
+      const Value offset = emit("Mod", {where(x < edge, edge - x, x - edge), period}, {{"fmod", 1}});
+      x = edge + where(offset < period / 2, offset, period - offset);
+    }
+    return where(x > 0, where(x < size - 1, x, size - 1), 0);
+  }
+
+  Value filter(Value offset) const {
+    constexpr double a = cubic_a;
+    const Value d = where(offset > 0, offset, -offset);
+    if (width_ == 1) return scalar(offset.dtype(), 1);
+    if (width_ == 2) return 1 - d;
+    return where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) * (d - 2));
+  }
+
+  /// The pixels and their weights, on an axis that `trailing` more follow. One outside becomes pixel 0, with weight 0.
+  std::pair<Value, Value> taps_along(Value given, Value size, int trailing) const {
+    const bool cubic = width_ == 4;
+    const Value unpadded = in_pixels_ ? given : (given * span(size) + (size - 1)) / 2;
+    const Value x = cubic ? unpadded : padded(unpadded, size);
+    const Value first = width_ == 1 ? emit("Round", {x}) : emit("Floor", {x}) - (cubic ? 1 : 0);
+    const Value taps = first + along_axis(cast(iota(ints({width_})), x.dtype()), trailing);
+    const Value pixel = cubic ? padded(taps, size) : taps;
+    const Value inside = emit("And", {pixel >= 0, pixel < size});
+    return {where(inside, pixel, 0), where(inside, filter(taps - x), 0)};
+  }
+
+  int width_;
+  std::string_view padding_;
+  bool align_corners_, in_pixels_;
+};
+
+void sample_second_gradient(Gradient& g) {
+  const Formula forward = [formula = SampleFormula(g)](const Values& operands) {
+    return formula(operands[0], operands[1]);
+  };
+  differentiate_as(g, [&](const Values& inputs) { return gradients_of(forward, {inputs[0], inputs[1]}, inputs[2]); });
+}
+
 Dims sampled_dims(const Infer& c) {
   const int rank = c.input(c.input(0).has_rank() ? 0 : 1).rank();
   require(rank >= 3, "X has rank ", rank, ", but needs a batch axis, a channel axis and at least one more");
@@ -249,10 +336,8 @@ Values affine_grid(Rule& r) {
   Value grid = column(rank);
   for (int64_t axis = 0; axis < rank; ++axis) {
     const Value length = emit("Gather", {size, scalar(DType::int64, static_cast<double>(axis + 2))});
-    Ints along_axis(rank - axis + 1, 1);
-    along_axis[0] = -1;
     const Value centers = pixel_centers(length, theta.dtype(), r.attribute<bool>("align_corners"));
-    grid = grid + reshape(centers, ints(along_axis)) * column(rank - 1 - axis);
+    grid = grid + along_axis(centers, static_cast<int>(rank - axis)) * column(rank - 1 - axis);
   }
   return grid;
 }
@@ -283,6 +368,7 @@ TENON_OPS(pack) {
         c.set(0, c.input(0).dims());
         c.set(1, c.input(1).dims());
       })
+      .gradient(sample_second_gradient)
       .kernel<float, double>([](Prepare& p, auto type) -> Run {
         return [sampling = Sampling(p)](Call& call) { sample_gradients<decltype(type)>(sampling, call); };
       });

@@ -248,7 +248,9 @@ void for_rows(const Pass& pass, const F& f) {
       const int64_t first = matrix.starts[row];
       f(matrix.entries.data() + first, matrix.starts[row + 1] - first, block * matrix.columns * pass.inner,
         line * pass.inner);
-      if (++row == matrix.rows()) row = 0, ++block;
+      if (++row < matrix.rows()) continue;
+      row = 0;
+      ++block;
     }
   });
 }
@@ -354,6 +356,14 @@ void resize_gradient(Gradient& g) {
   g.zero(scales_input);
 }
 
+// The gradient is linear in dY, and its adjoint resizes again.
+void resize_second_gradient(Gradient& g) {
+  const Values inputs{g.output_grad(0), g.input(roi_input), g.input(scales_input), g.input(sizes_input)};
+  g.set(gradient_input, emit("Resize", inputs, g.attributes({"extrapolation_value"})));
+  g.zero(roi_input);
+  g.zero(scales_input);
+}
+
 /// Before opset 11, coordinates were divided by the scale and rounded down.
 Values legacy_resize(Rule& r, Value scales) {
   const auto mode = r.attribute<std::string_view>("mode");
@@ -414,6 +424,7 @@ TENON_OPS(pack) {
         like_input(c);
         c.expect(gradient_input, "dY", resized_dims(c));
       })
+      .gradient(resize_second_gradient)
       .kernel(DType::float32 | DType::float64, prepare_resize);
 
   for (const Op op : {legacy_schema(pack, "Resize", 10), legacy_schema(pack, "Upsample", 9)}) {

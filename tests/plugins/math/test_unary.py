@@ -176,3 +176,7 @@ def test_refusals():
     Op("Gelu", random(2), approximate="sigmoid").refuses("approximate", "sigmoid")
     Op("Celu", random(2), alpha=0.0).refuses("alpha is 0")
     Op("Sqrt", [4]).refuses("Sqrt", "int64")
+
+
+def test_second_derivative_of_elu_where_its_exponential_overflows():
+    Op("Elu", np.float64([800, -1])).check(np.float64([800, np.expm1(-1)]))
