@@ -16,7 +16,7 @@ void number_streams(const ir::Graph& graph, uint64_t& count) {
     for (const ir::Attribute& attribute : node->attributes) {
       if (attribute.body.graph) number_streams(*attribute.body.graph, count);
     }
-    node->stream = ++count;
+    node->random_id = ++count;
   }
 }
 

@@ -111,7 +111,7 @@ class Backward {
     Values output_gradients;
     for (const Value* output : node.outputs) output_gradients.push_back(take_gradient(output));
     if (std::none_of(output_gradients.begin(), output_gradients.end(), std::identity())) return;
-    const Emitter::Agent outer = std::exchange(emitter_.agent, {node.origin, node.stream});
+    const Emitter::Agent outer = std::exchange(emitter_.agent, {node.origin, node.random_id});
     if (computes_on_codes(node)) {
       propagate_on_floats(node, output_gradients);
     } else {

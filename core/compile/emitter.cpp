@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/compile/fold.hpp"
+#include "core/compile/precision.hpp"
 #include "core/packs/host.hpp"
 #include "core/packs/schema.hpp"
 #include "core/run/call.hpp"
@@ -55,6 +56,15 @@ Values inputs_as_declared(Emitter& body, const ir::Graph& source) {
   return inputs;
 }
 
+/// Such a node copies its table's rows as bytes, so the table can stay in its file, and mostly unread.
+bool looks_up_rows(const Node& node, const Registry& registry) {
+  const Value* table = node.inputs[0];
+  if (table == nullptr || is_aligned(table->type) || node.op != registry.role("lookup") || node.op->is_overridden)
+    return false;
+  const ir::Attribute* axis = node.attribute("axis");
+  return (axis == nullptr || axis->ints == Ints{0}) && table->type.bytes() / table->type.shape()[0] > sizeof(uint64_t);
+}
+
 void allow_bf16(Node& node) {
   ir::Origin origin = *node.origin;
   origin.annotations.push_back(ir::Attribute::integer(TENON_BF16_ANNOTATION, 1));
@@ -76,7 +86,9 @@ void learn(Value& value, const Tensor& other) {
 
 Emitter::Emitter(Context& context, std::shared_ptr<ir::Graph> graph, Emitter* parent)
     : context_(context), graph_(std::move(graph)), parent_(parent) {
-  if (parent != nullptr) agent = {parent->agent.origin, mix(parent->agent.stream, 0), 0, parent->agent.pack};
+  if (parent == nullptr) return;
+  agent = {parent->agent.origin, mix(parent->agent.random_id, 0), 0, parent->agent.pack};
+  keeps_compact = parent->keeps_compact;
 }
 
 Value* Emitter::input(std::string name, const Tensor& type) {
@@ -86,6 +98,8 @@ Value* Emitter::input(std::string name, const Tensor& type) {
 }
 
 Value* Emitter::constant(Tensor tensor, std::string name) {
+  // A graph that is saved must keep each initializer in one piece, so it cannot have a copy for some of the readers.
+  if (context_.goal != Context::Goal::run && !is_aligned(tensor)) tensor = aligned(tensor);
   if (!name.empty() || tensor.bytes() > small_constant_bytes)
     return graph_->add_value(std::move(name), std::move(tensor));
   std::string key = {static_cast<char>(tensor.dtype()), static_cast<char>(tensor.rank())};
@@ -96,19 +110,48 @@ Value* Emitter::constant(Tensor tensor, std::string name) {
   return value;
 }
 
+Value* Emitter::derived_constant(const Tensor& tensor, std::string name) {
+  Value* value = constant(context_.constants->share(tensor), std::move(name));
+  if (tensor.has_shape() && tensor.bytes() >= large_constant_bytes) fresh_constants_.push_back(value);
+  return value;
+}
+
+void Emitter::drop_unused_constants(const Values& kept) {
+  for (Value* value : std::exchange(fresh_constants_, {})) {
+    if (value->uses.empty() && !value->is_result && std::ranges::count(kept, value) == 0) value->drop_data();
+  }
+}
+
+/// A weight lies where its file has it, which need not suit its element type.
+Value* Emitter::readable(Value* value) {
+  if (value == nullptr || is_aligned(value->type)) return value;
+  Value*& copy = aligned_copies_[value];
+  if (copy == nullptr || !copy->is_constant()) copy = derived_constant(aligned(value->type), value->name);
+  return copy;
+}
+
 Value* Emitter::local(Value* value) {
   value = ir::current(value);
   if (value == nullptr || value->graph == graph_.get()) return value;
-  if (value->is_constant()) {
-    Value*& copy = outer_constants_[value];
-    return copy != nullptr ? copy : copy = constant(value->type, value->name);
+  const Node* waiting = value->producer != nullptr && value->producer->waits ? value->producer : nullptr;
+  if (!value->is_constant() && waiting == nullptr) {
+    require(parent_ != nullptr, "a value was used outside the graph that has it");
+    return graph_->capture(parent_->local(value));
   }
-  require(parent_ != nullptr, "a value was used outside the graph that has it");
-  return graph_->capture(parent_->local(value));
+  // A body has constants of its own, so that its rewrites see them.
+  Value* copy = ir::current(outer_constants_[value]);
+  if (copy != nullptr && (copy->is_constant() || copy->producer != nullptr)) return copy;
+  if (waiting == nullptr) return outer_constants_[value] = constant(value->type, value->name);
+  const Values copies = emit(*waiting);
+  return outer_constants_[value] = copies[std::ranges::find(waiting->outputs, value) - waiting->outputs.begin()];
 }
 
 Values Emitter::emit(Node node) {
-  for (size_t i = 0; i < node.input_count; ++i) node.inputs[i] = local(node.inputs[i]);
+  for (size_t i = 0; i < node.input_count; ++i) {
+    node.inputs[i] = local(node.inputs[i]);
+    if (i > 0 || !looks_up_rows(node, *context_.registry)) node.inputs[i] = readable(node.inputs[i]);
+  }
+  skip_implicit_rounding(node, *context_.registry);
   while (node.input_count > node.op->inputs.size() && node.inputs[node.input_count - 1] == nullptr) --node.input_count;
   while (node.outputs.size() > node.op->outputs.size() && node.outputs.back() == nullptr) node.outputs.pop_back();
   for (ir::Attribute& attribute : node.attributes) {
@@ -118,6 +161,7 @@ Values Emitter::emit(Node node) {
   node.traits = node.op->traits;
   node.position = agent.position;
   node.retired = false;
+  node.waits = false;
 
   std::vector<Tensor> types = check_against_schema(node);
   node.outputs.resize(types.size());
@@ -146,43 +190,62 @@ Values Emitter::settle(Node& node) {
   }
   infer(node);
 
-  const DType dtype = kernel_type(node);
   const bool has_kernel =
-      find_kernel(node, "cpu") != nullptr || (context_.stream && op.has_kernel(context_.device, dtype));
-  const bool widens_ints = op.has(TENON_OP_WIDENS_INTS) && integers.contains(dtype) && dtype != DType::uint64;
-  const DType wide = halves.contains(dtype) ? DType::float32 : widens_ints ? DType::int64 : dtype;
-  const bool can_run = has_kernel || (wide != dtype && op.has_kernel("cpu", wide));
-  const bool is_foreign = context_.goal == Context::Goal::save_standard && !node.domain.empty();
-  if (is_foreign) context_.met_foreign_op = true;
-  if (op.rules[TENON_RULE_EXPANSION] && (!can_run || is_foreign)) {
-    const bool met_before = std::exchange(context_.met_foreign_op, false);
-    const Values results = expand(node);
-    // In standard form, a standard op is itself, and its expansion only tells the types of its outputs.
-    const bool stays = context_.met_foreign_op && &op == context_.registry->find("", op.op_type, INT32_MAX);
-    context_.met_foreign_op = met_before || (context_.met_foreign_op && !stays);
-    if (!stays) return results;
-    for (size_t i = 0; i < results.size(); ++i) {
-      if (node.outputs[i] != nullptr) node.outputs[i]->type = Tensor::of_type(*results[i]->type.abi());
-    }
-    return graph_->add_node(std::move(node))->outputs;
-  }
-  if (can_run && !has_kernel && context_.goal == Context::Goal::run) return widen(node, wide);
+      find_kernel(node, "cpu") != nullptr || (context_.stream && op.has_kernel(context_.device, kernel_type(node)));
+  if (const std::optional<DType> wide = wider_type(node, has_kernel, context_)) return widen(*this, node, *wide);
+  const bool can_run = has_kernel || has_wider_kernel(node);
+  if (context_.goal == Context::Goal::save_standard) return in_standard_form(node, can_run);
+  return !can_run && op.rules[TENON_RULE_EXPANSION] ? expand(node) : fold_or_add(node);
+}
 
+/// An op of another domain is expanded. A standard op whose expansion would need one stays itself.
+Values Emitter::in_standard_form(Node& node, bool can_run) {
+  const OpEntry& op = *node.op;
+  const bool is_foreign = !node.domain.empty();
+  if (is_foreign) context_.met_foreign_op = true;
+  if (!op.rules[TENON_RULE_EXPANSION] || (can_run && !is_foreign)) return fold_or_add(node);
+
+  const bool met_before = std::exchange(context_.met_foreign_op, false);
+  Values results = expand(node);
+  const bool stays = context_.met_foreign_op && &op == context_.registry->find("", op.op_type, INT32_MAX);
+  context_.met_foreign_op = met_before || (context_.met_foreign_op && !stays);
+  if (!stays) return results;
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (node.outputs[i] != nullptr) node.outputs[i]->type = Tensor::of_type(*results[i]->type.abi());
+  }
+  return graph_->add_node(std::move(node))->outputs;
+}
+
+Values Emitter::fold_or_add(Node& node) {
   for (size_t i = 0; i < node.outputs.size(); ++i) {
     const bool is_typed = node.outputs[i] == nullptr || node.outputs[i]->type.dtype() != DType::undefined;
-    require(is_typed, "the type of its output ", op.output(i).name, " cannot be inferred");
+    require(is_typed, "the type of its output ", node.op->output(i).name, " cannot be inferred");
   }
-  const bool makes_tape = context_.stream && op.has_opaque_output();
-  if (!makes_tape && fold(node, context_.optimize && context_.goal == Context::Goal::run)) {
+  const bool is_eager = context_.optimize && context_.goal == Context::Goal::run;
+  const Folding folding = !is_eager ? Folding::small : keeps_compact ? Folding::compact : Folding::all;
+  // A device's kernels could not read the tape that the host makes.
+  const bool makes_tape = context_.stream && node.op->has_opaque_output();
+  if (!makes_tape && fold(node, folding)) {
     Values constants;
     for (Value* output : node.outputs) {
-      constants.push_back(output != nullptr ? constant(std::exchange(output->type, {})) : nullptr);
+      constants.push_back(output != nullptr ? derived_constant(std::exchange(output->type, {})) : nullptr);
     }
     return constants;
   }
   const Node* added = graph_->add_node(std::move(node));
   if (!added->has(ir::impure)) nodes_by_hash_.emplace(hash_of(*added), added);
   return added->outputs;
+}
+
+bool Emitter::fold_now(Node& node) {
+  if (!fold(node, Folding::all)) return false;
+  for (Value* output : node.outputs) {
+    if (output == nullptr) continue;
+    Value* folded = derived_constant(output->type);
+    output->drop_data();
+    graph_->replace(output, folded);
+  }
+  return true;
 }
 
 const Node* Emitter::find_twin(const Node& node) const {
@@ -229,24 +292,6 @@ void Emitter::infer(Node& node) {
   }
 }
 
-/// Runs a node on a wider type, between casts.
-Values Emitter::widen(const Node& node, DType wide) {
-  const DType narrow = kernel_type(node);
-  Node widened = node;
-  for (size_t i = 0; i < node.input_count; ++i) {
-    if (node.inputs[i] == nullptr || !node.op->input(i).types.contains(wide)) continue;
-    const DType dtype = node.inputs[i]->type.dtype();
-    if (dtype == narrow || (halves.contains(dtype) && wide == DType::float32))
-      widened.inputs[i] = cast(node.inputs[i], wide);
-  }
-  require(widened.inputs != node.inputs, "no pack has a kernel for the type ", narrow);
-  Values results = emit(std::move(widened));
-  for (size_t i = 0; i < results.size(); ++i) {
-    if (node.outputs[i] != nullptr) results[i] = cast(results[i], node.outputs[i]->type.dtype());
-  }
-  return results;
-}
-
 void Emitter::record_state(const OpEntry& op, const Values& inputs, const Values& results) {
   if (context_.goal != Context::Goal::run || !(context_.training || op.has(TENON_OP_SIDE_EFFECT))) return;
   for (size_t i = 0; i < std::min(inputs.size(), op.inputs.size()); ++i) {
@@ -274,7 +319,7 @@ Values Emitter::emit(const OpEntry& op, Values inputs, std::vector<ir::Attribute
   node.attributes = std::move(attributes);
   node.op = &op;
   node.origin = agent.origin;
-  node.stream = agent.stream = mix(agent.stream, 1);
+  node.random_id = agent.random_id = mix(agent.random_id, 1);
   return within([&] { return qualified(op.domain, op.op_type); }, [&] { return emit(std::move(node)); });
 }
 
@@ -316,8 +361,12 @@ void Emitter::lower(const Node& node, Bindings& bindings) {
   within(place, [&] {
     require(draft.op != nullptr, "no pack offers this op");
     if (context_.mixed_precision && node.op == nullptr && draft.op->has(TENON_OP_SAFE_IN_BF16)) allow_bf16(draft);
-    const Agent outer = std::exchange(agent, {draft.origin, node.stream, agent.position});
+    const Agent outer = std::exchange(agent, {draft.origin, node.random_id, agent.position});
+    // A rule that inlines a body may still hold constants that nothing reads yet.
+    const bool is_outermost = context_.depth == 0;
+    if (is_outermost) fresh_constants_.clear();
     const Values results = emit(std::move(draft));
+    if (is_outermost) drop_unused_constants(results);
     agent = outer;
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       if (node.outputs[i] == nullptr) continue;
@@ -353,7 +402,7 @@ Emitter& Emitter::begin_body(std::span<const Tensor> input_types) {
 const ir::Body& Emitter::end_body(const Values& outputs) {
   for (Value* output : outputs) {
     require(output != nullptr, "an output of a body is absent");
-    graph_->add_output("", local(output));
+    graph_->add_output("", readable(local(output)));
   }
   graph_->prune();
   return finished_ = {{}, graph_, graph_->captured};
@@ -368,7 +417,7 @@ Values Emitter::apply(const Callback<TenonRule>& rule, const Node& node, size_t 
   TenonRuleCall call = {
       sizeof call, context_.training ? 1 : 0, context_.device.c_str(), this, &node, handles.data(), output_gradients,
       needed};
-  Agent outer = std::exchange(agent, {node.origin, node.stream, in_place ? node.position : 0, rule.pack});
+  Agent outer = std::exchange(agent, {node.origin, node.random_id, in_place ? node.position : 0, rule.pack});
   ++context_.depth;
   const TenonStatus status = rule.function(rule.user, &call);
   --context_.depth;

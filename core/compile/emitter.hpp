@@ -11,6 +11,7 @@
 
 #include "core/graph/graph.hpp"
 #include "core/packs/registry.hpp"
+#include "core/tensor/weights.hpp"
 
 struct TenonEditor {};
 
@@ -33,6 +34,7 @@ struct Context {
   bool optimize = true;
   bool training = false;
   std::map<const LoadedPack*, std::vector<ir::Attribute>> options;
+  std::shared_ptr<ConstantPool> constants = std::make_shared<ConstantPool>();  ///< the session's
   /// Makes an optimizer's state: (name, type, fill).
   std::function<ir::Value*(const char*, const Tensor&, double)> make_variable;
   /// Null, or hears of each gradient rule, expansion and rewrite that makes nodes.
@@ -92,24 +94,33 @@ class Emitter : public TenonEditor {
   void expand_in_place(ir::Node& node);
   /// Checks that `new_value` can stand for `old_value`, and replaces it.
   void replace(ir::Value* old_value, ir::Value* new_value);
+  /// Computes a node that has waited to be folded, and returns whether it could.
+  bool fold_now(ir::Node& node);
+  /// Frees the large constants that were made since the last call, and that no node reads and `kept` does not list.
+  void drop_unused_constants(const Values& kept = {});
 
   /// On whose behalf nodes are emitted.
   struct Agent {
     std::shared_ptr<const ir::Origin> origin;
-    uint64_t stream = 0;
+    uint64_t random_id = 0;
     int64_t position = 0;  ///< 0: at the end
     const LoadedPack* pack = nullptr;
     std::vector<std::pair<ir::Value*, ir::Value*>> replacements;
   } agent;
   /// Whether the nodes that a rule emits run where its node did, or after all others.
   bool in_place = false;
+  /// Whether folds that would make a weight larger still wait.
+  bool keeps_compact = true;
   /// The producers of the values that were replaced.
   std::vector<ir::Node*> replaced;
 
  private:
+  ir::Value* readable(ir::Value* value);
   Values settle(ir::Node& node);
   void infer(ir::Node& node);
-  Values widen(const ir::Node& node, DType wide);
+  Values in_standard_form(ir::Node& node, bool can_run);
+  Values fold_or_add(ir::Node& node);
+  ir::Value* derived_constant(const Tensor& tensor, std::string name = "");
   const ir::Node* find_twin(const ir::Node& node) const;
   void record_state(const OpEntry& op, const Values& inputs, const Values& results);
 
@@ -118,7 +129,9 @@ class Emitter : public TenonEditor {
   Emitter* parent_;
   std::unordered_multimap<uint64_t, const ir::Node*> nodes_by_hash_;
   std::unordered_map<std::string, ir::Value*> small_constants_;
-  Bindings outer_constants_;
+  Bindings outer_constants_;  // and the values that wait to become ones
+  Bindings aligned_copies_;
+  Values fresh_constants_;
   std::list<Emitter> children_;
   ir::Body finished_;
 };

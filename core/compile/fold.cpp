@@ -2,8 +2,10 @@
 
 #include <optional>
 
+#include "core/compile/precision.hpp"
 #include "core/packs/schema.hpp"
 #include "core/run/call.hpp"
+#include "core/tensor/weights.hpp"
 
 namespace tenon {
 namespace {
@@ -11,13 +13,16 @@ namespace {
 // Folding may make a constant this large, or this many times its inputs' size, as packing and dequantizing do.
 constexpr size_t folded_bytes = size_t{1} << 20;
 constexpr size_t folded_growth = 16;
+// From this size on, a constant is taken for a weight, which the rewrites may prefer in its compact form.
+constexpr size_t weight_bytes = size_t{4} << 10;
 
 struct KnownInputs {
   size_t bytes = 0;
   bool partly = false;
+  bool waiting = false;
 };
 
-/// Nothing, if the kernel could not run on the inputs as they are.
+/// Nothing, if the kernel could not run on the inputs, even once those that wait are computed.
 std::optional<KnownInputs> known_inputs(const ir::Node& node) {
   KnownInputs known;
   for (size_t i = 0; i < node.inputs.size(); ++i) {
@@ -26,8 +31,11 @@ std::optional<KnownInputs> known_inputs(const ir::Node& node) {
     if (!type.has_shape()) return std::nullopt;
     if (!node.reads(i)) continue;
     const bool moves_sizes = type.raw() != nullptr && node.op->input(i).has(TENON_PARAM_MOVED);
-    if (!type.has_value() && !moves_sizes) return std::nullopt;
-    known = {known.bytes + type.bytes(), known.partly || !type.has_value()};
+    const bool waits = node.inputs[i]->producer != nullptr && node.inputs[i]->producer->waits;
+    if (!type.has_value() && !moves_sizes && !waits) return std::nullopt;
+    known.bytes += type.bytes();
+    known.partly = known.partly || (!type.has_value() && !waits);
+    known.waiting = known.waiting || waits;
   }
   return known;
 }
@@ -56,22 +64,36 @@ std::vector<Tensor> evaluate(const ir::Node& node) {
   } catch (const Error&) {
     return {};
   }
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    if (node.reads(i)) release_pages(node.inputs[i]->type);
+  }
   return made;
+}
+
+bool should_wait(const ir::Node& node, const KnownInputs& inputs) {
+  const auto is_compact = [&](const Tensor& type) { return !type.has_shape() || 2 * type.bytes() < 3 * inputs.bytes; };
+  return is_implicit_rounding(node) || (inputs.bytes >= weight_bytes && !every_output(node, is_compact));
 }
 
 }  // namespace
 
-bool fold(const ir::Node& node, bool eager) {
+bool fold(ir::Node& node, Folding folding) {
+  node.waits = false;
   if (node.outputs.empty() || node.has(ir::impure) || node.has_bodies()) return false;
   if (every_output(node, [](const Tensor& type) { return type.has_value(); })) return true;
   const std::optional<KnownInputs> inputs = known_inputs(node);
   if (!inputs) return false;
-  eager = eager && !inputs->partly;
+  const bool eager = folding != Folding::small && !inputs->partly;
   const size_t limit = eager ? std::max(folded_bytes, folded_growth * inputs->bytes) : small_constant_bytes;
   const auto is_small = [&](const Tensor& type) {
     return type.has_shape() ? type.bytes() <= limit : eager && !type.is_sequence() && !type.is_optional();
   };
-  std::vector<Tensor> made = every_output(node, is_small) ? evaluate(node) : std::vector<Tensor>();
+  if (!every_output(node, is_small)) return false;
+  if (inputs->waiting || (folding != Folding::all && should_wait(node, *inputs))) {
+    node.waits = eager && folding == Folding::compact;
+    return false;
+  }
+  std::vector<Tensor> made = evaluate(node);
 
   bool is_whole = !made.empty();
   for (Tensor& tensor : made) {

@@ -19,8 +19,17 @@ thread_local const RewriteEntry* current_rewrite = nullptr;
 
 bool is_read(const Value* value) { return value != nullptr && (value->is_result || value->reader_count > 0); }
 
+/// Whether no node that will stay has a use for the value, not even for its shape. It looks only a few nodes ahead.
+bool is_dead(const Value* value, int reach = 4) {
+  const auto is_dead_end = [&](const ir::Use& use) {
+    const auto leads_nowhere = [&](const Value* output) { return is_dead(output, reach - 1); };
+    return reach > 0 && use.node->retired && std::ranges::all_of(use.node->outputs, leads_nowhere);
+  };
+  return value == nullptr || (!is_read(value) && std::ranges::all_of(value->uses, is_dead_end));
+}
+
 /// Retires those of the nodes whose outputs' elements nothing reads, and then their producers, so that rules count
-/// only the readers that will run.
+/// only the readers that will run. A weight is freed at once, so that it is never held beside all the packed ones.
 void retire_unread(std::vector<Node*> nodes) {
   while (!nodes.empty()) {
     Node* node = nodes.back();
@@ -28,7 +37,11 @@ void retire_unread(std::vector<Node*> nodes) {
     if (node == nullptr || node->retired || node->has(TENON_OP_SIDE_EFFECT)) continue;
     if (std::any_of(node->outputs.begin(), node->outputs.end(), is_read)) continue;
     node->set_retired(true);
-    for (const Value* input : node->inputs) nodes.push_back(input != nullptr ? input->producer : nullptr);
+    for (Value* input : node->inputs) {
+      if (input == nullptr) continue;
+      nodes.push_back(input->producer);
+      if (input->is_constant() && input->type.bytes() >= large_constant_bytes && is_dead(input)) input->drop_data();
+    }
   }
 }
 
@@ -52,6 +65,7 @@ bool try_rewrite(Emitter& emitter, const RewriteEntry& entry, Node& node) {
   std::vector<Node*> suspects = std::exchange(emitter.replaced, {});
   suspects.insert(suspects.end(), nodes.begin() + static_cast<ptrdiff_t>(old_count), nodes.end());
   retire_unread(std::move(suspects));
+  emitter.drop_unused_constants();
   return changed;
 }
 
@@ -108,6 +122,43 @@ bool sweep(Emitter& emitter, StageRewrites& rewrites, int64_t& budget) {
   return changed && budget >= 0;
 }
 
+/// Runs the stages from `first_stage` to `last_stage`. The entries are in their order.
+void run_stages(Emitter& emitter, std::span<const RewriteEntry* const> entries, int first_stage, int last_stage) {
+  auto first = std::ranges::lower_bound(entries, first_stage, {}, &RewriteEntry::stage);
+  while (first != entries.end() && (*first)->stage <= last_stage) {
+    const auto last = std::ranges::upper_bound(entries, (*first)->stage, {}, &RewriteEntry::stage);
+    int64_t budget = (std::ssize(emitter.graph().nodes) + 10) * most_rewrites_per_node;
+    StageRewrites rewrites({first, last});
+    while (sweep(emitter, rewrites, budget)) continue;
+    first = last;
+  }
+}
+
+/// Returns whether there were any.
+bool fold_waiting_nodes(Emitter& emitter) {
+  bool folded = false;
+  for (Node* node : emitter.graph().nodes) {
+    if (!std::exchange(node->waits, false) || node->retired || !emitter.fold_now(*node)) continue;
+    retire_unread({node});
+    folded = true;
+  }
+  if (folded) tidy(emitter.graph());
+  return folded;
+}
+
+/// The weights keep their compact forms up to the fusions, and whatever is folded then is simplified in its turn.
+void optimize(Emitter& emitter, std::span<const RewriteEntry* const> entries, int last_stage) {
+  const bool was_in_place = std::exchange(emitter.in_place, true);
+  tidy(emitter.graph());
+  emitter.keeps_compact = true;
+  run_stages(emitter, entries, INT32_MIN, std::min<int>(last_stage, TENON_STAGE_FUSE - 1));
+  if (last_stage >= TENON_STAGE_FUSE) {
+    emitter.keeps_compact = false;
+    run_stages(emitter, entries, fold_waiting_nodes(emitter) ? INT32_MIN : TENON_STAGE_FUSE, last_stage);
+  }
+  emitter.in_place = was_in_place;
+}
+
 }  // namespace
 
 bool is_off_limits(const Node& node) {
@@ -135,16 +186,7 @@ void rewrite(Emitter& emitter, int last_stage) {
     }
     return slot->second;
   });
-  const bool was_in_place = std::exchange(emitter.in_place, true);
-  if (context.optimize) tidy(emitter.graph());
-  for (auto first = all.begin(); context.optimize && first != all.end() && (*first)->stage <= last_stage;) {
-    const auto last = std::find_if(first, all.end(), [&](auto* entry) { return entry->stage != (*first)->stage; });
-    int64_t budget = (std::ssize(emitter.graph().nodes) + 10) * most_rewrites_per_node;
-    StageRewrites rewrites({first, last});
-    while (sweep(emitter, rewrites, budget)) continue;
-    first = last;
-  }
-  emitter.in_place = was_in_place;
+  if (context.optimize) optimize(emitter, all, last_stage);
   emitter.graph().prune();
   for (const Node* node : emitter.graph().nodes) {
     for (const ir::Attribute& attribute : node->attributes) {

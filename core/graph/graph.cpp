@@ -88,6 +88,8 @@ Node* Graph::add_node(Node node) {
   Node* added = nodes.emplace_back(&node_storage_.emplace_back(std::move(node)));
   added->number = node_storage_.size() - 1;
   if (added->position == 0) added->position = ++last_position;
+  added->after = nullptr;
+  if (added->has(TENON_OP_SIDE_EFFECT | TENON_OP_COLLECTIVE)) join_effects(*added);
   added->gather_captures();
   for (Value*& input : added->inputs) input = current(input);
   link_inputs(*added);
@@ -95,6 +97,12 @@ Node* Graph::add_node(Node node) {
     if (output != nullptr) output->producer = added;
   }
   return added;
+}
+
+void Graph::join_effects(Node& node) {
+  Node** edge = &last_effect_;
+  while (*edge != nullptr && (*edge)->position > node.position) edge = &(*edge)->after;
+  node.after = std::exchange(*edge, &node);
 }
 
 void Graph::add_output(std::string output_name, Value* value) {
@@ -158,25 +166,34 @@ std::vector<Node*> Graph::ancestors_in_order(const std::vector<Node*>& roots) co
   }
   std::stable_sort(found.begin(), found.end(), [](auto& a, auto& b) { return a.first < b.first; });
 
+  const auto effect_before = [&](const Node& node) {
+    Node* before = node.after;
+    while (before != nullptr && mark(before) == Mark::unseen) before = before->after;
+    return before;
+  };
   std::vector<Node*> ordered;
-  std::vector<std::pair<Node*, size_t>> path;  // each node with the next input to look at
+  std::vector<std::pair<Node*, size_t>> path;  // each node with the next edge to follow: `after`, and then its inputs
   for (const auto& [position, start] : found) {
     if (mark(start) == Mark::found) path.emplace_back(start, 0);
     while (!path.empty()) {
       auto& [node, next] = path.back();
       mark(node) = Mark::open;
-      if (next == node->inputs.size()) {
+      if (next > node->inputs.size()) {
         mark(node) = Mark::done;
         ordered.push_back(node);
         path.pop_back();
         continue;
       }
-      const Value* input = node->inputs[next++];
-      if (input == nullptr || input->producer == nullptr || mark(input->producer) == Mark::done) continue;
-      if (mark(input->producer) == Mark::open) {
-        fail(describe(*node), " is part of a cycle: its input '", input->name, "' depends on its own output");
+      const size_t edge = next++;
+      const Value* input = edge > 0 ? node->inputs[edge - 1] : nullptr;
+      Node* before = edge == 0 ? effect_before(*node) : input != nullptr ? input->producer : nullptr;
+      if (before == nullptr || mark(before) == Mark::done) continue;
+      if (mark(before) == Mark::open) {
+        fail(describe(*node), " is part of a cycle: ",
+             input != nullptr ? "its input '" + input->name + "'" : "the side effect before it",
+             " depends on its own output");
       }
-      path.emplace_back(input->producer, 0);
+      path.emplace_back(before, 0);
     }
   }
   return ordered;
@@ -196,16 +213,18 @@ void Graph::prune() {
   nodes = ancestors_in_order(roots);
 
   last_position = 0;
+  last_effect_ = nullptr;
   for (Node* node : nodes) {
     node->retired = false;
     node->position = ++last_position;
+    if (node->has(TENON_OP_SIDE_EFFECT | TENON_OP_COLLECTIVE)) join_effects(*node);
   }
   relink();
   for (Node& node : node_storage_) {
     if (node.retired) node.attributes.clear();
   }
   for (Value& value : values_) {
-    if (value.is_constant() && value.uses.empty() && !value.is_result) value.type = Tensor::of_type(*value.type.abi());
+    if (value.is_constant() && value.uses.empty() && !value.is_result) value.drop_data();
   }
 }
 

@@ -31,6 +31,7 @@ struct Value : TenonValue {
   bool is_constant() const { return producer == nullptr && type.raw() != nullptr; }
   /// The nodes that read its elements and are not retired, once per use.
   std::vector<Node*> readers() const;
+  void drop_data() { type = Tensor::of_type(*type.abi()); }
 
   std::string name;
   Tensor type;  ///< with data, for a constant or an initializer
@@ -87,10 +88,12 @@ struct Node : TenonNode {
   const KernelEntry* device_kernel = nullptr;  ///< if it runs on the session's device
   uint32_t traits = 0;                         ///< the op's and its bodies'
   std::shared_ptr<const Origin> origin;
-  uint64_t stream = 0;       ///< tells its random numbers from other nodes'
-  int64_t position = 0;      ///< nodes run in this order, where their inputs allow
+  uint64_t random_id = 0;    ///< tells its random numbers from other nodes'
+  int64_t position = 0;      ///< a hint: nodes run in this order, where their edges allow
+  Node* after = nullptr;     ///< of a side effect or a collective: the edge to the one that comes before it
   size_t number = 0;         ///< how many nodes its graph had made before it
   bool only_checks = false;  ///< other nodes do its work, and plans just run its shape rule
+  bool waits = false;        ///< follows from constants, and is folded once the rewrites have seen it
   bool retired = false;      ///< nothing reads its outputs' elements any more
 };
 
@@ -124,7 +127,8 @@ class Graph {
 
   Value* add_value(std::string name, Tensor type);
   Value* add_input(std::string name, Tensor type);
-  /// Its outputs are values of this graph that have no producer yet.
+  /// Its outputs are values of this graph that have no producer yet. A side effect or a collective joins their order at
+  /// its position, which has no more say in that afterwards.
   Node* add_node(Node node);
   void add_output(std::string name, Value* value);
   void set_update(Value* variable, Value* value);
@@ -140,8 +144,8 @@ class Graph {
   /// Also drops the nodes and constants that no output, update or side effect needs.
   void prune();
 
-  /// `roots`, which are its nodes or null, and all that they depend on: each after its inputs' producers, and otherwise
-  /// by position.
+  /// `roots`, which are its nodes or null, and all that they depend on: each after its inputs' producers and the
+  /// side effects before it, and otherwise by position.
   std::vector<Node*> ancestors_in_order(const std::vector<Node*>& roots) const;
   /// Calls f on each node, and on those of its bodies.
   void visit(const std::function<void(const Node&)>& f) const;
@@ -162,6 +166,9 @@ class Graph {
   int64_t last_position = 0;
 
  private:
+  void join_effects(Node& node);
+
+  Node* last_effect_ = nullptr;
   std::deque<Value> values_;
   std::deque<Node> node_storage_;
   std::unordered_map<const Value*, Value*> capture_of_;

@@ -1,17 +1,16 @@
 // From an ONNX file to a source graph: names become values, captures become explicit, and functions are inlined.
 #include <onnx/defs/parser.h>
 
-#include <fstream>
 #include <set>
 
 #include "core/graph/op.hpp"
+#include "core/onnx/binary.hpp"
 #include "core/onnx/fields.hpp"
 #include "core/onnx/functions.hpp"
 #include "core/onnx/importers.hpp"
 #include "core/onnx/protobuf_text.hpp"
 #include "core/onnx/tensor_proto.hpp"
 #include "tenon/model.hpp"
-#include "tenon/support/files.hpp"
 #include "tenon/support/text.hpp"
 
 namespace tenon {
@@ -61,8 +60,7 @@ struct Scope {
 
 class Reader {
  public:
-  Reader(onnx::ModelProto& proto, std::optional<std::filesystem::path> file)
-      : proto_(proto), source_{std::move(file)}, functions_(proto) {}
+  Reader(onnx::ModelProto& proto, TensorSource& source) : proto_(proto), source_(source), functions_(proto) {}
 
   Model read() {
     require(proto_.has_graph(), "it has no graph: it is empty, or not an ONNX model");
@@ -179,7 +177,7 @@ class Reader {
     node.opset = opset_of(node.domain, *scope.opsets);
     model_->opsets.emplace(node.domain, node.opset);
     node.origin = std::make_shared<ir::Origin>(std::move(origin));
-    node.stream = ++node_count_;
+    node.random_id = ++node_count_;
     onnx::NodeProto rest = proto;
     rest.clear_input();
     rest.clear_output();
@@ -275,24 +273,12 @@ class Reader {
   }
 
   onnx::ModelProto& proto_;
-  TensorSource source_;
+  TensorSource& source_;
   std::shared_ptr<ir::Model> model_ = std::make_shared<ir::Model>();
   Functions functions_;
   TenonDialect dialect_ = {};
   uint64_t node_count_ = 0;
 };
-
-/// `stream`, if given, has the same bytes.
-onnx::ModelProto parse_binary(std::string_view bytes, std::istream* stream = nullptr) {
-  require(!bytes.starts_with("version https://git-lfs"), "it is a Git LFS pointer, not the model; run `git lfs pull`");
-  require(!bytes.starts_with("PK\3\4"), "it is a zip archive, as torch.save writes, not an ONNX model");
-  require(bytes.size() <= INT_MAX, "it is over protobuf's limit of 2 GB; save it with external data");
-  onnx::ModelProto proto;
-  require(stream != nullptr ? proto.ParseFromIstream(stream)
-                            : proto.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())),
-          "it is not a valid ONNX model: it is truncated or damaged, or its graphs are nested too deeply");
-  return proto;
-}
 
 /// Editors on Windows start UTF-8 text with a byte order mark.
 std::string without_bom(std::string_view chars) {
@@ -338,34 +324,37 @@ onnx::ModelProto parse_onnx_text(std::string_view chars) {
   return proto;
 }
 
-/// `parse` gives the message, and `file` is where it came from.
+/// `parse` gives the message.
 template <class Parse>
-Model read_model(const std::optional<std::filesystem::path>& file, Parse parse) {
+Model read_model(TensorSource& source, Parse parse) {
   const auto read = [&] {
     onnx::ModelProto proto = parse();
-    return Reader(proto, file).read();
+    return Reader(proto, source).read();
   };
-  return within([&] { return file ? "'" + file->string() + "'" : "the model"; }, read);
+  return within([&] { return source.model_file ? "'" + source.model_file->string() + "'" : "the model"; }, read);
 }
 
 }  // namespace
 
 Model Model::load(const std::filesystem::path& file) {
-  const MappedFile mapped(file);
+  const WeightFile mapped(file);
+  TensorSource source{.model_file = file, .model_bytes = &mapped};
   const std::string extension = lowercase(file.extension().string());
-  if (extension == ".onnxtxt") return read_model(file, [&] { return parse_onnx_text(mapped.bytes); });
-  if (extension == ".textproto")
-    return read_model(file, [&] { return parse_protobuf_text(without_bom(mapped.bytes)); });
-  // Parsing the mapping would hold the file's pages beside the message.
-  std::ifstream stream(file, std::ios::binary);
-  return read_model(file, [&] { return parse_binary(mapped.bytes, &stream); });
+  return read_model(source, [&] {
+    if (extension == ".onnxtxt") return parse_onnx_text(mapped.bytes);
+    if (extension == ".textproto") return parse_protobuf_text(without_bom(mapped.bytes));
+    return parse_binary(mapped.bytes, source);
+  });
 }
 
 Model Model::from_bytes(std::string_view bytes) {
-  return read_model({}, [&] { return parse_binary(bytes); });
+  TensorSource source;
+  return read_model(source, [&] { return parse_binary(bytes, source); });
 }
+
 Model Model::from_text(std::string_view onnx_text) {
-  return read_model({}, [&] { return parse_onnx_text(onnx_text); });
+  TensorSource source;
+  return read_model(source, [&] { return parse_onnx_text(onnx_text); });
 }
 
 }  // namespace tenon

@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cstring>
 
+#include "core/tensor/weights.hpp"
 #include "tenon/model.hpp"
 #include "tenon/support/files.hpp"
 #include "tenon/support/text.hpp"
@@ -39,6 +40,18 @@ Tensor unpack(const Tensor& type, std::string_view bytes) {
   return tensor;
 }
 
+/// `bytes` are a part of the file, if there is one.
+Tensor map_or_unpack(const Tensor& type, std::string_view bytes, const WeightFile* file) {
+  const bool is_as_in_memory = bits_of(type.dtype()) >= 8 && type.dtype() != DType::boolean;
+  if (file != nullptr && file->lasts && is_as_in_memory && bytes.size() == type.bytes() &&
+      bytes.size() >= large_constant_bytes) {
+    return Tensor::wrap(type.dtype(), type.shape(), bytes.data(), file->owner);
+  }
+  Tensor copy = unpack(type, bytes);
+  release_pages(bytes.data(), bytes.size());
+  return copy;
+}
+
 bool is_within(const fs::path& file, const fs::path& folder) {
   const fs::path relative = file.lexically_relative(folder);
   return !relative.empty() && *relative.begin() != "..";
@@ -58,7 +71,7 @@ fs::path locate_external(const std::string& location, const fs::path& model_file
   return file;
 }
 
-Tensor read_external(const onnx::TensorProto& proto, const Tensor& type, const TensorSource& source) {
+Tensor read_external(const onnx::TensorProto& proto, const Tensor& type, TensorSource& source) {
   std::map<std::string, std::string> entries;
   for (const auto& entry : proto.external_data()) entries[entry.key()] = entry.value();
   const std::string& location = entries["location"];
@@ -73,10 +86,11 @@ Tensor read_external(const onnx::TensorProto& proto, const Tensor& type, const T
   };
   const size_t offset = number("offset", 0);
   const size_t length = number("length", packed_size(type));
-  const MappedFile file(locate_external(location, *source.model_file));
+  const WeightFile& file =
+      source.external_files.try_emplace(location, locate_external(location, *source.model_file)).first->second;
   require(offset <= file.bytes.size() && length <= file.bytes.size() - offset, "'", location, "' is too short: it has ",
           file.bytes.size(), " bytes, and ", length, " are needed from offset ", offset);
-  return unpack(type, file.bytes.substr(offset, length));
+  return map_or_unpack(type, file.bytes.substr(offset, length), &file);
 }
 
 /// Each entry of a typed field holds an element, or a byte of packed ones, in its low bytes.
@@ -158,6 +172,7 @@ Tensor take_tensor(onnx::TensorProto& proto, TensorSource& source) {
     source.saw_external_data = true;
     return read_external(proto, type, source);
   }
+  if (const auto raw = source.embedded.extract(&proto)) return map_or_unpack(type, raw.mapped(), source.model_bytes);
   if (proto.has_raw_data()) return unpack(type, *std::unique_ptr<std::string>(proto.release_raw_data()));
   switch (type.dtype()) {
     case DType::float32: return read_field(proto.float_data(), type, false);

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "core/graph/graph.hpp"
+#include "core/support/weight_file.hpp"
 
 namespace tenon {
 
@@ -14,9 +15,12 @@ struct TensorSource {
   std::optional<std::filesystem::path> model_file;  ///< beside which external data lies
   bool packed_fields = false;                       ///< typed fields hold raw bytes, as PopART's Builder writes them
   bool saw_external_data = false;
+  const WeightFile* model_bytes = nullptr;                                  ///< if they are a file's
+  std::unordered_map<const onnx::TensorProto*, std::string_view> embedded;  ///< raw data that lies in those bytes
+  std::map<std::string, WeightFile> external_files;                         ///< by location
 };
 
-/// Takes the message's data, so that weights are not held twice.
+/// Takes the message's data, so that weights are not held twice. A large tensor stays in a file that lasts.
 Tensor take_tensor(onnx::TensorProto& proto, TensorSource& source);
 Tensor take_tensor(onnx::SparseTensorProto& proto, TensorSource& source);
 

@@ -13,7 +13,7 @@ TenonTensor* to_handle(Tensor tensor) { return const_cast<TenonTensor*>((new Ten
 
 uint64_t random_key(const TenonCall* handle) {
   const Call& call = *static_cast<const Call*>(handle);
-  return mix(call.run_key != nullptr ? *call.run_key : 0, call.graph_node().stream);
+  return mix(call.run_key != nullptr ? *call.run_key : 0, call.graph_node().random_id);
 }
 
 const TenonTensor* input_value(TenonCall* handle, int32_t input) {

@@ -145,6 +145,19 @@ ir::Value* Compilation::find(const std::string& name, const std::string& wanted_
   return emitter.resolve(&find_source(name, wanted_as), bindings);
 }
 
+void Compilation::add_source_outputs() {
+  for (const ir::Output& output : source.outputs)
+    graph->add_output(output.name, emitter.resolve(output.value, bindings));
+}
+
+bool Compilation::take_unexpected_state(Tensors& variables) const {
+  const size_t known = variables.size();
+  for (const ir::Value* initializer : source.initializers) {
+    if (context.unexpected_state.contains(initializer->name)) variables[initializer->name] = initializer->type.clone();
+  }
+  return variables.size() > known;
+}
+
 void Compilation::act_as(std::string label) {
   emitter.agent = {std::make_shared<ir::Origin>(ir::Origin{std::move(label)})};
 }

@@ -41,6 +41,10 @@ class Compilation {
   const ir::Value& find_source(const std::string& name, const std::string& wanted_as) const;
   bool has_source(const std::string& name) const { return by_name_.contains(name); }
   ir::Value* find(const std::string& name, const std::string& wanted_as);
+  void add_source_outputs();
+  /// Adds copies of the initializers that were lowered as constants, but that ops turned out to update. If there are
+  /// any, the compilation must start again, with them as variables.
+  bool take_unexpected_state(Tensors& variables) const;
   /// Nodes that are emitted from here on are blamed on `label`.
   void act_as(std::string label);
 

@@ -36,8 +36,7 @@ class Resaved : public Compilation {
       if (value.producer != nullptr) probes_[&value];
     }
     lower([&](const ir::Value& value, ir::Value* lowered) { return probed(value, lowered); });
-    for (const ir::Output& output : source.outputs)
-      graph->add_output(output.name, emitter.resolve(output.value, bindings));
+    add_source_outputs();
   }
 
   /// The input of the graph whose gradient is that of a value in `wanted`.

@@ -19,7 +19,7 @@ namespace {
 constexpr size_t large_bytes = size_t{128} << 10;  // from here on, malloc would map and unmap each block
 constexpr size_t huge_page_bytes = size_t{2} << 20;
 constexpr size_t most_spare_bytes = size_t{512} << 20;
-constexpr size_t most_spare_blocks = 128;  // a decoder returns two caches for each layer
+constexpr size_t most_spare_blocks = 32;  // beside those of the latest size, of which a decoder returns two a layer
 
 class SpareBlocks {
  public:
@@ -48,7 +48,8 @@ class SpareBlocks {
   /// Unmaps the oldest.
   void trim(size_t limit) {
     const std::lock_guard lock(mutex_);
-    for (; bytes_ > limit || blocks_.size() > most_spare_blocks; blocks_.pop_back()) {
+    const size_t alike = blocks_.empty() ? 0 : std::ranges::count(blocks_, blocks_.front().bytes, &Block::bytes);
+    for (; bytes_ > limit || blocks_.size() > most_spare_blocks + alike; blocks_.pop_back()) {
       munmap(blocks_.back().start, blocks_.back().bytes);
       bytes_ -= blocks_.back().bytes;
     }

@@ -6,6 +6,7 @@
 
 #include "core/tensor/device.hpp"
 #include "core/tensor/memory.hpp"
+#include "core/tensor/weights.hpp"
 
 namespace tenon {
 namespace {
@@ -227,6 +228,7 @@ Tensor Tensor::converted(DType dtype) const {
   if (dtype == this->dtype()) return *this;
   require(dtype != DType::string && this->dtype() != DType::string, "the type is ", this->dtype(), ", but ", dtype,
           " is expected");
+  if (!is_aligned(*this)) return aligned(*this).converted(dtype);
   const bool from_float = floats.contains(this->dtype());
   require(!from_float || floats.contains(dtype), "the type is ", this->dtype(), ", but ", dtype,
           " is expected, and floats do not convert to integers");

@@ -70,6 +70,15 @@ Recipe::Recipe(const TrainingOptions& options, const Registry& registry) : loss(
     metric.lower_is_better = registry.role("minimized_metric:" + metric.name) == metric.op;
     metrics.push_back(std::move(metric));
   }
+  if (options.accumulate_by) {
+    const Setting& given = options.accumulate_by;
+    const std::string unit = lowercase(given.as_string());
+    accumulates_by_targets = unit == "targets";
+    if (!accumulates_by_targets && unit != "batches")
+      given.refuse("'" + given.text + "' is not known" + suggest(unit, {"batches", "targets"}));
+    if (accumulates_by_targets && loss.op == nullptr)
+      given.refuse("a loss that the model computes does not tell its number of targets; give the loss a 'type'");
+  }
   if (options.clip_grad_norm) {
     clip_norm = options.clip_grad_norm.as_real();
     if (*clip_norm <= 0) options.clip_grad_norm.refuse(text("the limit is ", *clip_norm, ", but must be positive"));

@@ -36,6 +36,7 @@ struct Recipe {
   std::vector<WeightGroup> groups;  ///< the first has no pattern; of the others, the last that matches applies
   std::optional<double> clip_norm;
   bool shards_optimizer = false;
+  bool accumulates_by_targets = false;
 };
 
 }  // namespace tenon

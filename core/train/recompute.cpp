@@ -63,7 +63,10 @@ class Recomputation {
       }
     }
     double total_crossing = 0;
-    for (size_t i = 1; i < crossing.size(); ++i) total_crossing += crossing[i] += crossing[i - 1];
+    for (size_t i = 1; i < crossing.size(); ++i) {
+      crossing[i] += crossing[i - 1];
+      total_crossing += crossing[i];
+    }
     const double mean_crossing = total_crossing / static_cast<double>(forward_.size());
     const int segments =
         std::max(2, static_cast<int>(std::lround(std::sqrt(saved.back() / std::max(mean_crossing, 1.0)))));
@@ -124,7 +127,7 @@ class Recomputation {
     return found == copies_.end() ? value : found->second;
   }
 
-  /// A value that a later segment reads is kept. A random node's copy has its stream, and so draws the same numbers.
+  /// A value that a later segment reads is kept. A random node's copy has its random_id, and so draws the same numbers.
   void copy(const Node& node) {
     Node again = node;
     again.position = late_;

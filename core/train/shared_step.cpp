@@ -65,17 +65,17 @@ Batch split_along_first_axis(const Tensors& arrays, const std::vector<ValueInfo>
   return {samples.value_or(1), take};
 }
 
-SharedStep::SharedStep(const StepSource& source, TrainingVariables& variables, const Batch& batch, RunPass run)
-    : source_(source),
+SharedStep::SharedStep(const TrainingSetup& setup, TrainingVariables& variables, const Batch& batch, RunPass run)
+    : setup_(setup),
       variables_(variables),
       batch_(batch),
       run_(std::move(run)),
-      parts_(parts_of_lane(batch.samples, source.layout.lane(), source.layout, source.stage)) {}
+      parts_(parts_of_lane(batch.samples, setup.layout.lane(), setup.layout, setup.model.stage())) {}
 
 Tensors SharedStep::run_part(Pass pass, size_t index, Tensors received) {
   // A loss op weighs its own samples. A loss that the model reduces itself is taken for a mean over them.
   const auto count = static_cast<double>(parts_[index].count);
-  const bool weighs_samples = source_.recipe.loss.op != nullptr;
+  const bool weighs_samples = setup_.recipe.loss.op != nullptr;
   *variables_.share.data<double>() =
       weighs_samples ? std::min(count, 1.0) : count / static_cast<double>(batch_.samples);
   const Part part = to_run(parts_[index]);
@@ -84,23 +84,23 @@ Tensors SharedStep::run_part(Pass pass, size_t index, Tensors received) {
 }
 
 Tensors SharedStep::receive_from_stage(int offset) const {
-  const Layout& layout = source_.layout;
+  const Layout& layout = setup_.layout;
   const int stage = layout.stage() + offset;
   if (stage < 0 || stage >= layout.stages) return {};
   return layout.replicas.receive(stage * layout.lanes() + layout.lane());
 }
 
 void SharedStep::post_to_stage(int offset, const Tensors& tensors) const {
-  const Layout& layout = source_.layout;
+  const Layout& layout = setup_.layout;
   const int stage = layout.stage() + offset;
   if (stage >= 0 && stage < layout.stages) layout.replicas.post(stage * layout.lanes() + layout.lane(), tensors);
 }
 
 /// One forward pass and one backward pass in turn, once the pipeline is full. A stage keeps only what it received for
 /// the micro-batches in flight, at most one for each stage from itself on, and computes their other values again.
-Mean SharedStep::run_micro_batches() {
+Mean SharedStep::run_micro_batches(double& divided) {
   set_to_zero(variables_.partial);
-  const auto later_stages = static_cast<size_t>(source_.layout.stages - 1 - source_.layout.stage());
+  const auto later_stages = static_cast<size_t>(setup_.layout.stages - 1 - setup_.layout.stage());
   std::deque<Tensors> in_flight;
   Mean loss;
   for (size_t turn = 0; turn < parts_.size() + later_stages; ++turn) {
@@ -114,42 +114,64 @@ Mean SharedStep::run_micro_batches() {
     in_flight.pop_front();
     Tensors results = run_part(Pass::stage_backward, turn - later_stages, std::move(received));
     if (later_stages == 0) {
-      // The fractions of an undivided loss add up to a weight of 1.
-      const double fraction = static_cast<double>(parts_[turn].count) / static_cast<double>(batch_.samples);
-      loss += {take_number(results, loss_sum_name),
-               results.contains(loss_weight_name) ? take_number(results, loss_weight_name) : fraction};
+      const bool is_divided = results.contains(loss_weight_name);
+      loss += {take_number(results, loss_sum_name), is_divided ? take_number(results, loss_weight_name) : 0};
+      if (is_divided) divided = 1;
     }
     post_to_stage(-1, results);
   }
   return loss;
 }
 
-double SharedStep::train(Pass pass) {
-  if (source_.stage == nullptr) return scalar_of(run_part(pass, 0).at("loss"));
-  const Mean own = run_micro_batches();
-  const std::vector<double> total = source_.layout.replicas.sum("the sum of the loss", {own.sum, own.weight});
-  *variables_.loss.data<double>() = total[0] / total[1];
-  *variables_.loss_weight.data<double>() = total[1];
-  return scalar_of(run_part(pass, 0).at("loss"));
+Mean SharedStep::train(Pass pass) {
+  if (setup_.model.stage() != nullptr) return train_in_stages(pass);
+  Tensors results = run_part(pass, 0);
+  return {take_number(results, "loss"),
+          results.contains(loss_weight_name) ? take_number(results, loss_weight_name) : 0};
+}
+
+Mean SharedStep::train_in_stages(Pass pass) {
+  // The micro-batches update the running statistics before the step can be refused.
+  Tensors statistics;
+  for (const auto& [name, tensor] : variables_.initializers) {
+    if (!setup_.model.weights().contains(name)) statistics[name] = tensor.clone();
+  }
+  try {
+    double divided = 0;
+    const Mean own = run_micro_batches(divided);
+    const std::vector<double> total = setup_.layout.replicas.sum("the sum of the loss", {own.sum, own.weight, divided});
+    const bool is_divided = total[2] > 0;
+    const bool is_kept = keeps_sum(pass, setup_.recipe);
+    const double divisor = is_divided && !is_kept ? total[1] : 1;
+    *variables_.loss.data<double>() = total[0] / divisor;
+    *variables_.loss_weight.data<double>() = divisor;
+    if (is_divided && pass == Pass::accumulated_update && is_kept) {
+      *variables_.scale.data<double>() = 1 / (scalar_of(variables_.earlier_weight) + total[1]);
+    }
+    return {scalar_of(run_part(pass, 0).at("loss")), is_kept ? total[1] : 0};
+  } catch (const Error&) {
+    for (const auto& [name, tensor] : statistics) variables_.initializers[name].copy_from(tensor);
+    throw;
+  }
 }
 
 Tensors SharedStep::gradients() {
-  require(source_.stage == nullptr, "a pipeline does not give its gradients; set train.pipeline to false");
-  return source_.layout.collect_everywhere(run_part(Pass::gradients, 0));
+  require(setup_.model.stage() == nullptr, "a pipeline does not give its gradients; set train.pipeline to false");
+  return setup_.layout.collect_everywhere(run_part(Pass::gradients, 0));
 }
 
 std::map<std::string, Mean> SharedStep::evaluate() {
-  const Recipe& recipe = source_.recipe;
+  const Recipe& recipe = setup_.recipe;
   std::vector<double> numbers(2 * (1 + recipe.metrics.size()));
   for (size_t i = 0; i < parts_.size(); ++i) {
     Tensors results = run_part(Pass::evaluate, i, receive_from_stage(-1));
     post_to_stage(+1, results);
-    if (source_.stage != nullptr && !source_.stage->is_last) continue;
+    if (setup_.model.stage() != nullptr && !setup_.model.stage()->is_last) continue;
     for (size_t k = 0; k < numbers.size(); ++k) {
       numbers[k] += scalar_of(variables_.share) * take_number(results, to_text(k));
     }
   }
-  numbers = source_.layout.replicas.sum("the sum of the validation results", numbers);
+  numbers = setup_.layout.replicas.sum("the sum of the validation results", numbers);
   std::map<std::string, Mean> means;
   for (size_t i = 0; i < numbers.size() / 2; ++i) {
     means[i == 0 ? "loss" : recipe.metrics[i - 1].name] = {numbers[2 * i], numbers[2 * i + 1]};

@@ -19,10 +19,11 @@ class SharedStep {
   /// Runs a pass on a part of the batch, whose first sample tells its random numbers from the other parts'.
   using RunPass = std::function<Tensors(Pass, const Tensors&, int64_t first)>;
 
-  SharedStep(const StepSource& source, TrainingVariables& variables, const Batch& batch, RunPass run);
+  SharedStep(const TrainingSetup& setup, TrainingVariables& variables, const Batch& batch, RunPass run);
 
-  /// For a pass that applies gradients. Returns the loss of the whole batch.
-  double train(Pass pass);
+  /// For a pass that applies gradients. Returns the loss of the whole batch, which has a weight only if the pass keeps
+  /// its sum.
+  Mean train(Pass pass);
   /// Of each weight, over the whole batch.
   Tensors gradients();
   /// The loss and each metric, over the whole batch.
@@ -39,9 +40,11 @@ class SharedStep {
   Tensors run_part(Pass pass, size_t index, Tensors received = {});
   Tensors receive_from_stage(int offset) const;
   void post_to_stage(int offset, const Tensors& tensors) const;
-  Mean run_micro_batches();
+  /// Sets `divided` to 1 if this stage has the loss, and that is a mean.
+  Mean run_micro_batches(double& divided);
+  Mean train_in_stages(Pass pass);
 
-  const StepSource& source_;
+  const TrainingSetup& setup_;
   TrainingVariables& variables_;
   const Batch& batch_;
   RunPass run_;

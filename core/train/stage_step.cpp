@@ -8,17 +8,17 @@ namespace tenon {
 using ir::Value;
 
 void StepBuilder::bind_received() {
-  for (const Crossing& value : step_.stage->received) {
+  for (const Crossing& value : stage_->received) {
     bindings[&find_source(value.name, "the value")] = emitter.input(value.name, value.type);
   }
 }
 
 void StepBuilder::add_sent() {
-  for (const Crossing& value : step_.stage->sent) graph->add_output(value.name, find(value.name, "the value"));
+  for (const Crossing& value : stage_->sent) graph->add_output(value.name, find(value.name, "the value"));
 }
 
 void StepBuilder::differentiate_stage() {
-  const Stage& stage = *step_.stage;
+  const Stage& stage = *stage_;
   if (stage.is_last) {
     const Values parts = loss_parts();
     graph->add_output(loss_sum_name, parts[0]);

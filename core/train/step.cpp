@@ -4,10 +4,13 @@
 
 #include "core/compile/differentiate.hpp"
 #include "core/compile/rewrite.hpp"
+#include "core/replicas/agreement.hpp"
 #include "core/replicas/buckets.hpp"
 #include "core/session/feeds.hpp"
+#include "core/tensor/memory.hpp"
 #include "core/train/recompute.hpp"
 #include "core/train/step_builder.hpp"
+#include "core/train/stops.hpp"
 #include "tenon/support/text.hpp"
 
 namespace tenon {
@@ -15,6 +18,8 @@ namespace tenon {
 using ir::Value;
 
 namespace {
+
+bool is_inference(Pass pass) { return pass == Pass::evaluate || pass == Pass::infer; }
 
 std::unordered_set<const Value*> updated_variables(const ir::Graph& graph) {
   std::unordered_set<const Value*> variables;
@@ -24,13 +29,25 @@ std::unordered_set<const Value*> updated_variables(const ir::Graph& graph) {
 
 }  // namespace
 
-StepBuilder::StepBuilder(Pass pass, const StepSource& step, const Tensors& batch, TrainingVariables& variables)
-    : Compilation(step.graph, step.context), pass_(pass), step_(step), batch_(batch), variables_(variables) {
-  context.training = pass != Pass::evaluate && pass != Pass::infer;
+TrainingSetup::TrainingSetup(const Model& source, const SessionOptions& options, const TrainingOptions& training)
+    : context(make_context(options)),
+      layout{join_for_training(source.ir(), options, training)},
+      recipe(training, *context.registry),
+      recompute(training.recompute),
+      model(source, options, training, context, recipe, layout) {}
+
+StepBuilder::StepBuilder(Pass pass, const TrainingSetup& setup, const Tensors& batch, TrainingVariables& variables)
+    : Compilation(is_inference(pass) ? setup.model.inference_form() : setup.model.training_form(), setup.context),
+      pass_(pass),
+      setup_(setup),
+      stage_(setup.model.stage()),
+      batch_(batch),
+      variables_(variables) {
+  context.training = !is_inference(pass);
   for (auto& [name, tensor] : variables.initializers) {
     Value* variable = add_variable(name, tensor);
     held_[variable] = &tensor;
-    if (step.weights.contains(name)) weights_.push_back(variable);
+    if (setup.model.weights().contains(name)) weights_.push_back(variable);
   }
 }
 
@@ -38,29 +55,32 @@ bool StepBuilder::lower_model() {
   if (pass_ == Pass::infer) {
     lower();
   } else if (!is_stage_update()) {
-    if (step_.stage != nullptr) bind_received();
+    if (stage_ != nullptr) bind_received();
     std::vector<const Value*> needed;
-    for (const std::string& name : step_.recipe.loss.operands) {
+    for (const std::string& name : setup_.recipe.loss.operands) {
       if (has_source(name)) needed.push_back(&find_source(name, ""));
     }
+    for (const Carried& carried : setup_.model.interface().carried) needed.push_back(&find_source(carried.output, ""));
+    const Interception stop = std::bind_front(&StepBuilder::stop_if_asked, this);
     for (const ir::Node* node : nodes_for_loss(source, *context.registry, needed)) {
-      if (step_.stage == nullptr || step_.stage->positions.contains(node->position)) emitter.lower(*node, bindings);
+      if (stage_ == nullptr || stage_->positions.contains(node->position)) lower(*node, stop);
     }
   }
-  const size_t known = variables_.initializers.size();
-  for (const Value* initializer : source.initializers) {
-    if (context.unexpected_state.contains(initializer->name))
-      variables_.initializers[initializer->name] = initializer->type.clone();
-  }
-  return variables_.initializers.size() == known;
+  return !take_unexpected_state(variables_.initializers);
+}
+
+Value* StepBuilder::stop_if_asked(const Value& source_value, Value* value) {
+  const std::set<std::string>& stopped = setup_.model.stopped();
+  if (!context.training || !stopped.contains(source_value.name) || !floats.contains(value->type.dtype())) return value;
+  const bool is_scored =
+      std::ranges::count(setup_.recipe.loss.operands, source_value.name) > 0 || source_value.is_result;
+  if (!is_scored && has_only_stopped_readers(source_value, stopped)) return value;
+  return emitter.emit_role("stop_gradient", {value});
 }
 
 StepProgram StepBuilder::build() {
   switch (pass_) {
-    case Pass::infer:
-      for (const ir::Output& output : source.outputs)
-        graph->add_output(output.name, emitter.resolve(output.value, bindings));
-      break;
+    case Pass::infer: add_source_outputs(); break;
     case Pass::evaluate: evaluate(); break;
     case Pass::stage_forward: add_sent(); break;
     case Pass::stage_backward: differentiate_stage(); break;
@@ -68,7 +88,7 @@ StepProgram StepBuilder::build() {
   }
   if (pass_ == Pass::gradients || !context.training) graph->updates.clear();
   rewrite(emitter);
-  if (loss_check_ != nullptr) recompute(emitter, step_.recompute, loss_check_);
+  if (loss_check_ != nullptr) recompute(emitter, setup_.recompute, loss_check_);
   const std::unordered_set<const Value*> updated = updated_variables(*graph);
   std::erase_if(graph->inputs, [&](const Value* input) {
     return input->uses.empty() && !input->is_result && !updated.contains(input);
@@ -108,17 +128,24 @@ Values StepBuilder::measure(const Measure& measure) {
 }
 
 void StepBuilder::evaluate() {
-  if (step_.stage != nullptr && !step_.stage->is_last) return add_sent();
+  if (stage_ != nullptr && !stage_->is_last) return add_sent();
   const auto add_parts = [&](const Measure& measured) {
     for (Value* part : measure(measured)) graph->add_output(to_text(graph->outputs.size()), part);
   };
-  add_parts(step_.recipe.loss);
-  std::for_each(step_.recipe.metrics.begin(), step_.recipe.metrics.end(), add_parts);
+  add_parts(setup_.recipe.loss);
+  std::for_each(setup_.recipe.metrics.begin(), setup_.recipe.metrics.end(), add_parts);
+  add_carried();
+}
+
+void StepBuilder::add_carried() {
+  for (const Carried& carried : setup_.model.interface().carried) {
+    graph->add_output(next_value_name(carried), find(carried.output, ""));
+  }
 }
 
 Values StepBuilder::loss_parts() {
-  Values parts = measure(step_.recipe.loss);
-  if (step_.recipe.loss.op == nullptr || (parts[1]->is_constant() && scalar_of(parts[1]->type) == 0)) parts.pop_back();
+  Values parts = measure(setup_.recipe.loss);
+  if (setup_.recipe.loss.op == nullptr || (parts[1]->is_constant() && scalar_of(parts[1]->type) == 0)) parts.pop_back();
   if (!has_replicas()) return parts;
   Value* share = hold("", variables_.share);
   for (Value*& part : parts) part = emitter.emit_role("multiply", {part, emitter.cast(share, part->type.dtype())});
@@ -142,7 +169,10 @@ Values StepBuilder::gradients_of(const Values& ys, const Values& y_gradients, co
 void StepBuilder::train() {
   Values parts = loss_parts();
   if (has_replicas() && parts.size() > 1) parts[1] = emitter.emit_role("all_reduce", {parts[1]});
-  graph->add_output("loss", parts.size() > 1 ? emitter.emit_role("divide", parts) : parts[0]);
+  const bool divides = parts.size() > 1 && !keeps_sum(pass_, setup_.recipe);
+  graph->add_output("loss", divides ? emitter.emit_role("divide", parts) : parts[0]);
+  if (parts.size() > 1 && !divides) graph->add_output(loss_weight_name, parts[1]);
+  add_carried();
   rewrite(emitter, TENON_STAGE_RECOGNIZE);
   Value* loss = graph->outputs[0].value;
   // It comes before every update, so that a failure leaves the variables alone.
@@ -159,7 +189,7 @@ void StepBuilder::train() {
 
 void StepBuilder::add_gradients(Values gradients) {
   act_as("the gradients");
-  if (has_replicas()) gradients = sum_in_buckets(emitter, step_.layout, weights_, gradients, false);
+  if (has_replicas()) gradients = sum_in_buckets(emitter, setup_.layout, weights_, gradients, false);
   graph->outputs.clear();
   for (size_t i = 0; i < weights_.size(); ++i) {
     graph->add_output(weights_[i]->name, gradients[i] != nullptr ? gradients[i] : zeros_like(emitter, weights_[i]));
@@ -193,11 +223,25 @@ std::vector<ir::Node*> nodes_for_loss(const ir::Graph& source, const Registry& r
   return source.ancestors_in_order(roots);
 }
 
-StepProgram compile_step(Pass pass, const StepSource& source, const Tensors& batch, TrainingVariables& variables) {
-  while (true) {
-    StepBuilder builder(pass, source, batch, variables);
-    if (builder.lower_model()) return builder.build();
+const StepProgram& StepPrograms::get(Pass pass, const TrainingSetup& setup, const Tensors& batch,
+                                     TrainingVariables& variables) {
+  std::vector<int> signature = {static_cast<int>(pass)};
+  for (const ValueInfo& input : setup.model.interface().batch) {
+    if (pass == Pass::infer || input.type.dtype() != DType::undefined) continue;
+    const Tensor& target = feed_for(batch, input.name);
+    signature.insert(signature.end(), {static_cast<int>(target.dtype()), target.rank()});
   }
+  if (const auto found = by_signature_.find(signature); found != by_signature_.end()) return found->second;
+  while (!by_signature_.contains(signature)) {
+    StepBuilder builder(pass, setup, batch, variables);
+    if (builder.lower_model()) {
+      by_signature_.emplace(signature, builder.build());
+    } else {
+      clear();  // earlier programs took the new variables for constants
+    }
+  }
+  release_spare_memory();
+  return by_signature_.at(signature);
 }
 
 Tensors StepProgram::run(const Tensors& batch, uint64_t key) const {

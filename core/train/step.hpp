@@ -8,8 +8,7 @@
 #include <vector>
 
 #include "core/session/compilation.hpp"
-#include "core/train/recipe.hpp"
-#include "core/train/stages.hpp"
+#include "core/train/trained_model.hpp"
 
 namespace tenon {
 
@@ -20,10 +19,11 @@ struct TrainingVariables {
   Tensors accumulated;   ///< gradients, by weight
   Tensors partial;       ///< in a pipeline: the gradients of the micro-batches so far, by weight
 
-  Tensor step = Tensor::filled(DType::int64, {}, 0);     ///< counts from 1
-  Tensor scale = Tensor::filled(DType::float64, {}, 1);  ///< of the gradients
-  std::vector<Tensor> rates;                             ///< by group
-  bool restored = false;                                 ///< the optimizer's state came from an earlier run
+  Tensor step = Tensor::filled(DType::int64, {}, 0);              ///< counts from 1
+  Tensor scale = Tensor::filled(DType::float64, {}, 1);           ///< of the gradients
+  Tensor earlier_weight = Tensor::filled(DType::float64, {}, 0);  ///< the targets of the batches that are accumulated
+  std::vector<Tensor> rates;                                      ///< by group
+  bool restored = false;                                          ///< the optimizer's state came from an earlier run
 
   Tensor share = Tensor::filled(DType::float64, {}, 1);        ///< what a replica's part of the batch counts for
   Tensor loss = Tensor::filled(DType::float64, {}, 0);         ///< in a pipeline: of the whole batch,
@@ -45,8 +45,16 @@ enum class Pass {
 inline constexpr const char* loss_sum_name = "the sum of the loss";
 inline constexpr const char* loss_weight_name = "the weight of the loss";
 
+/// What a pass calls the next value of a carried input.
+inline std::string next_value_name(const Carried& carried) { return "the next " + carried.input.name; }
+
 inline bool applies_gradients(Pass pass) {
   return pass == Pass::update || pass == Pass::accumulate || pass == Pass::accumulated_update;
+}
+
+/// Whether a pass gives, and differentiates, the sum of the loss and not its mean.
+inline bool keeps_sum(Pass pass, const Recipe& recipe) {
+  return recipe.accumulates_by_targets && (pass == Pass::accumulate || pass == Pass::accumulated_update);
 }
 
 void set_to_zero(const Tensors& sums);
@@ -60,19 +68,28 @@ struct StepProgram {
   std::vector<Tensor*> feeds;  ///< null for an array of the batch
 };
 
-/// What the programs of one session have in common.
-struct StepSource {
-  const ir::Graph& graph;  ///< in its inference form, for the passes that need that
-  const Context& context;
-  const Recipe& recipe;
-  const std::map<std::string, size_t>& weights;  ///< each with its group
-  const Setting& recompute;
-  const Layout& layout;
-  const Stage* stage;  ///< null outside a pipeline
+/// What a session trains, and how. All its programs follow from it.
+struct TrainingSetup {
+  TrainingSetup(const Model& source, const SessionOptions& options, const TrainingOptions& training);
+
+  Context context;
+  Layout layout;
+  Recipe recipe;
+  Setting recompute;
+  TrainedModel model;
 };
 
-/// `batch` gives the types of the loss's own inputs. It adds to `variables` whatever state the ops ask for.
-StepProgram compile_step(Pass pass, const StepSource& source, const Tensors& batch, TrainingVariables& variables);
+/// A session's programs, each compiled when it is first needed.
+class StepPrograms {
+ public:
+  /// `batch` gives the types of the loss's own inputs. It adds to `variables` whatever state the ops ask for.
+  const StepProgram& get(Pass pass, const TrainingSetup& setup, const Tensors& batch, TrainingVariables& variables);
+  /// Needed when a tensor joins the variables or leaves them.
+  void clear() { by_signature_.clear(); }
+
+ private:
+  std::map<std::vector<int>, StepProgram> by_signature_;  // the pass, and the types of the targets
+};
 
 /// The nodes of a source graph that a loss on these values needs, and those with side effects.
 std::vector<ir::Node*> nodes_for_loss(const ir::Graph& source, const Registry& registry,

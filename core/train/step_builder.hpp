@@ -8,7 +8,7 @@ namespace tenon {
 
 class StepBuilder : Compilation {
  public:
-  StepBuilder(Pass pass, const StepSource& step, const Tensors& batch, TrainingVariables& variables);
+  StepBuilder(Pass pass, const TrainingSetup& setup, const Tensors& batch, TrainingVariables& variables);
 
   /// False if ops update initializers that were taken for constants; those are variables for the next attempt.
   bool lower_model();
@@ -17,10 +17,12 @@ class StepBuilder : Compilation {
  private:
   /// An input of the graph that the session feeds.
   ir::Value* hold(const std::string& name, Tensor& tensor);
+  ir::Value* stop_if_asked(const ir::Value& source_value, ir::Value* value);
   ir::Value* operand(const std::string& name);
   /// The sum and the weight.
   Values measure(const Measure& measure);
   void evaluate();
+  void add_carried();
   /// The sum, and unless the loss is undivided the weight, each times this replica's share.
   Values loss_parts();
   ir::Value* ones_like(const ir::Value* loss);
@@ -33,7 +35,9 @@ class StepBuilder : Compilation {
   ir::Value* add_to(Tensors& sums, size_t i, ir::Value* gradient, bool keeps);
   /// Accumulates them, updates the weights, or both, as the pass says.
   void apply(Values gradients);
-  ir::Value* clipped(ir::Value* scale, const Values& gradients);
+  void check_before_adding(const Values& gradients);
+  /// The factor of the gradients. Whatever reads it runs only if they are finite.
+  ir::Value* checked_scale(const Values& gradients);
   void update(const Values& gradients);
   ir::Value* updated(ir::Value* weight, Values operands, std::vector<ir::Attribute> attributes);
   ir::Value* optimizer_state(const std::string& name, const Tensor& type, double fill);
@@ -43,11 +47,12 @@ class StepBuilder : Compilation {
   void differentiate_stage();
   void finish_stage();
 
-  bool has_replicas() const { return step_.layout.replicas.count() > 1; }
-  bool is_stage_update() const { return step_.stage != nullptr && applies_gradients(pass_); }
+  bool has_replicas() const { return setup_.layout.replicas.count() > 1; }
+  bool is_stage_update() const { return stage_ != nullptr && applies_gradients(pass_); }
 
   Pass pass_;
-  const StepSource& step_;
+  const TrainingSetup& setup_;
+  const Stage* stage_;  ///< null outside a pipeline
   const Tensors& batch_;
   TrainingVariables& variables_;
   std::unordered_map<const ir::Value*, Tensor*> held_;

@@ -25,18 +25,31 @@ Value* StepBuilder::add_to(Tensors& sums, size_t i, Value* gradient, bool keeps)
 
 void StepBuilder::apply(Values gradients) {
   act_as("the optimizer");
+  if (pass_ == Pass::accumulate) check_before_adding(gradients);
   for (size_t i = 0; i < gradients.size() && pass_ != Pass::update; ++i) {
     if (gradients[i] != nullptr)
       gradients[i] = add_to(variables_.accumulated, i, gradients[i], pass_ == Pass::accumulate);
   }
   if (pass_ == Pass::accumulate) return;
   if (has_replicas())
-    gradients = sum_in_buckets(emitter, step_.layout, weights_, gradients, step_.layout.shards_optimizer);
+    gradients = sum_in_buckets(emitter, setup_.layout, weights_, gradients, setup_.layout.shards_optimizer);
   update(gradients);
 }
 
-Value* StepBuilder::clipped(Value* scale, const Values& gradients) {
-  const Layout& layout = step_.layout;
+void StepBuilder::check_before_adding(const Values& gradients) {
+  Values operands = {emitter.constant(Tensor::filled(DType::float64, {}, 1))};
+  std::ranges::copy_if(gradients, std::back_inserter(operands), std::identity());
+  if (operands.size() > 1) emitter.emit_role("check_gradients", operands);
+}
+
+Value* StepBuilder::checked_scale(const Values& gradients) {
+  Value* scale = hold("", variables_.scale);
+  if (const auto weight = std::ranges::find(graph->outputs, loss_weight_name, &ir::Output::name);
+      weight != graph->outputs.end()) {
+    Value* own = emitter.cast(ir::current(weight->value), DType::float64);
+    scale = emitter.emit_role("divide", {scale, emitter.emit_role("add", {hold("", variables_.earlier_weight), own})});
+  }
+  const Layout& layout = setup_.layout;
   Values parts;
   Ints copies;
   for (size_t i = 0; i < gradients.size(); ++i) {
@@ -48,15 +61,16 @@ Value* StepBuilder::clipped(Value* scale, const Values& gradients) {
   if (has_replicas() && (layout.is_split() || layout.shards_optimizer)) {
     parts = {emitter.emit_role("joint_norm", parts, {{"copies", TENON_ATTRIBUTE_INTS, copies}})};
   }
+  if (parts.empty()) return scale;
   parts.insert(parts.begin(), scale);
-  return emitter.emit_role("clip_scale", parts, {{"limit", TENON_ATTRIBUTE_FLOAT, {}, {*step_.recipe.clip_norm}}});
+  if (!setup_.recipe.clip_norm) return emitter.emit_role("check_gradients", parts);
+  return emitter.emit_role("clip_scale", parts, {{"limit", TENON_ATTRIBUTE_FLOAT, {}, {*setup_.recipe.clip_norm}}});
 }
 
 void StepBuilder::update(const Values& gradients) {
-  const Recipe& recipe = step_.recipe;
+  const Recipe& recipe = setup_.recipe;
   require(recipe.optimizer != nullptr, "train.optimizer is missing");
-  Value* scale = hold("", variables_.scale);
-  if (recipe.clip_norm) scale = clipped(scale, gradients);
+  Value* scale = checked_scale(gradients);
   Value* step = hold("", variables_.step);
   Values rates;
   for (Tensor& rate : variables_.rates) rates.push_back(hold("", rate));
@@ -67,7 +81,7 @@ void StepBuilder::update(const Values& gradients) {
       return optimizer_state(name + "/" + slot, type, fill);
     };
     act_as("the update of '" + name + "'");
-    const size_t group = step_.weights.at(name);
+    const size_t group = setup_.model.weights().at(name);
     const auto emit = [&] {
       return updated(weights_[i], {gradients[i], rates[group], step, scale}, recipe.groups[group].attributes);
     };
@@ -78,12 +92,12 @@ void StepBuilder::update(const Values& gradients) {
 
 /// `operands` are the optimizer's inputs after the weight.
 Value* StepBuilder::updated(Value* weight, Values operands, std::vector<ir::Attribute> attributes) {
-  const Layout& layout = step_.layout;
+  const Layout& layout = setup_.layout;
   const bool is_sharded = layout.is_sharded(weight->name);
   const ir::Attribute group = layout.grouping(weight->name).attribute(layout.replicas.count());
   if (is_sharded) attributes.push_back(group);
   operands.insert(operands.begin(), is_sharded ? emitter.emit_role("own_shard", {weight}, {group}) : weight);
-  Value* result = emitter.emit(*step_.recipe.optimizer, std::move(operands), std::move(attributes), 1)[0];
+  Value* result = emitter.emit(*setup_.recipe.optimizer, std::move(operands), std::move(attributes), 1)[0];
   return is_sharded ? emitter.emit_role("join_shards", {result, weight}, {group}) : result;
 }
 

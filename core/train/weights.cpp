@@ -8,7 +8,9 @@
 #include "core/onnx/importers.hpp"
 #include "core/packs/schema.hpp"
 #include "core/session/compilation.hpp"
+#include "core/tensor/weights.hpp"
 #include "core/train/initial_values.hpp"
+#include "core/train/stops.hpp"
 #include "tenon/inspect.hpp"
 #include "tenon/support/log.hpp"
 #include "tenon/support/text.hpp"
@@ -71,19 +73,25 @@ struct Reach {
     }
   }
 
-  bool any(const Value* value) const { return as_operand.contains(value) || as_factor.contains(value); }
+  bool any(const Value* value) const {
+    return value != nullptr && (as_operand.contains(value) || as_factor.contains(value)) &&
+           !stopped.contains(value->name);
+  }
 
+  std::set<std::string> stopped;
   std::unordered_set<const Value*> as_operand;
   std::unordered_set<const Value*> as_factor;  ///< of a product, a quotient or a power
   std::unordered_map<const Value*, std::string> as_setting;
 };
 
-bool holds_infinity(const Tensor& tensor) {
+bool holds_infinity(const Tensor& stored) {
+  const Tensor tensor = aligned(stored);
   bool found = false;
   dispatch<float, double, Float16, BFloat16>(tensor.dtype(), [&](auto zero) {
     const auto* items = tensor.data<const decltype(zero)>();
     found = std::any_of(items, items + tensor.count(), [](auto item) { return std::isinf(static_cast<double>(item)); });
   });
+  release_pages(stored);
   return found;
 }
 
@@ -150,10 +158,11 @@ bool matches(const Graph& source, const std::string& pattern, const std::string&
   });
 }
 
-std::vector<WeightInfo> prepare_weights(Graph& source, const Registry& registry,
-                                        const std::vector<const Value*>& loss_sources, const TrainingOptions& options,
-                                        uint64_t seed) {
+PreparedWeights prepare_weights(Graph& source, const Registry& registry, const std::vector<const Value*>& loss_sources,
+                                const TrainingOptions& options, uint64_t seed) {
   const ImportMarks marks = apply_import_rules(source, registry);
+  const bool ties_weights = !options.tie_weights || options.tie_weights.as_boolean();
+  std::vector<Tie> ties = ties_weights ? tie_embeddings(source, registry) : std::vector<Tie>();
   const size_t stored = source.initializers.size();
   turn_inputs_into_weights(source, options.init);
   Reach reach;
@@ -210,12 +219,21 @@ std::vector<WeightInfo> prepare_weights(Graph& source, const Registry& registry,
     });
   }
 
+  Reach unstopped{.stopped = find_stopped(source, options.stop_gradient)};
+  unstopped.walk(source, registry, loss_sources);
   std::unordered_set<const Value*> trained;
   for (const auto& [value, index] : weights) {
+    if (reach.any(value) && !unstopped.any(value))
+      decide(infos[index], false, "`stop_gradient` keeps the loss from it");
     if (infos[index].trains) trained.insert(value);
   }
-  if (!marks.lost_gradient.empty()) warn_of_lost_stops(source, registry, reach, marks, std::move(trained));
-  return infos;
+  if (!marks.lost_gradient.empty()) warn_of_lost_stops(source, registry, unstopped, marks, std::move(trained));
+  for (const Tie& tie : ties) {
+    const Tensor& table = (*std::ranges::find(source.initializers, tie.table, &Value::name))->type;
+    const Dims dims = tie.is_transposed ? Dims{table.shape()[1], table.shape()[0]} : table.dims();
+    infos.push_back({{tie.copy, Tensor::of_type(table.dtype(), dims)}, false, "it is tied to '" + tie.table + "'"});
+  }
+  return {std::move(infos), std::move(ties), std::move(unstopped.stopped)};
 }
 
 std::vector<WeightInfo> judge_weights(const Model& model, const SessionOptions& options,
@@ -226,7 +244,7 @@ std::vector<WeightInfo> judge_weights(const Model& model, const SessionOptions& 
   require(missing.empty(), missing);
   std::vector<const Value*> outputs;
   for (const ir::Output& output : source->outputs) outputs.push_back(output.value);
-  return prepare_weights(*source, *registry, outputs, training, options.seed);
+  return prepare_weights(*source, *registry, outputs, training, options.seed).infos;
 }
 
 }  // namespace tenon

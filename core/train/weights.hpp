@@ -3,8 +3,10 @@
 
 #include <vector>
 
+#include <set>
 #include "core/graph/graph.hpp"
 #include "core/packs/registry.hpp"
+#include "core/train/ties.hpp"
 #include "tenon/training.hpp"
 
 namespace tenon {
@@ -12,10 +14,16 @@ namespace tenon {
 /// Whether a glob pattern matches an initializer, by its own name or an alias.
 bool matches(const ir::Graph& source, const std::string& pattern, const std::string& name);
 
-/// Applies the packs' import rules and `init` to a source graph, and judges each of its float initializers.
+struct PreparedWeights {
+  std::vector<WeightInfo> infos;  ///< of each float initializer
+  std::vector<Tie> ties;
+  std::set<std::string> stopped;  ///< the values that `stop_gradient` names
+};
+
+/// Applies the packs' import rules, the ties and `init` to a source graph, and judges each of its float initializers.
 /// `loss_sources` are the values that the loss reads. A pattern that matches nothing is an error.
-std::vector<WeightInfo> prepare_weights(ir::Graph& source, const Registry& registry,
-                                        const std::vector<const ir::Value*>& loss_sources,
-                                        const TrainingOptions& options, uint64_t seed);
+PreparedWeights prepare_weights(ir::Graph& source, const Registry& registry,
+                                const std::vector<const ir::Value*>& loss_sources, const TrainingOptions& options,
+                                uint64_t seed);
 
 }  // namespace tenon

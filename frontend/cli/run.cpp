@@ -1,4 +1,5 @@
 // tenon run, grad and convert
+#include <optional>
 #include "frontend/cli/commands.hpp"
 #include "tenon/arrays.hpp"
 
@@ -70,9 +71,13 @@ int run_command(const Arguments& given) {
   const SessionFile settings = load_settings(given);
   const Arguments arguments = with_rank(given, settings.options);
   const InferenceSession session(settings.load_model(), settings.options, arguments.fetch);
-  const Tensors outputs = session.run(load_inputs(arguments, session.inputs(), session.overridable()));
+  std::optional<StatefulSession> series;
+  if (!settings.options.state.entries().empty()) series = session.with_state();
+  const Tensors outputs = series ? series->run(load_inputs(arguments, series->inputs(), {}))
+                                 : session.run(load_inputs(arguments, session.inputs(), session.overridable()));
   if (arguments.output.empty()) {
-    for (const ValueInfo& output : session.outputs()) print_value(output.name, outputs.at(output.name));
+    for (const ValueInfo& output : series ? series->outputs() : session.outputs())
+      print_value(output.name, outputs.at(output.name));
   } else {
     write_arrays(arguments.output, outputs);
   }

@@ -142,6 +142,67 @@ class Inference {
   std::vector<nb::object> keys_;
 };
 
+class Stateful {
+ public:
+  Stateful(const InferenceSession& source, const Setting& pairs)
+      : session_(without_gil([&] { return source.with_state(pairs); })), all_outputs_(source.outputs()) {
+    for (const auto& [input, output] : session_.pairs()) {
+      carried_.push_back(input);
+      input_of_[output] = input.name;
+    }
+  }
+
+  /// A cache is copied out only if it is named.
+  nb::list run(nb::handle output_names, nb::handle feed) {
+    const bool takes_all = output_names.is_none() || nb::len(output_names) == 0;
+    const std::vector<ValueInfo>& outputs = takes_all ? session_.outputs() : all_outputs_;
+    const std::vector<size_t> chosen = choose_outputs(output_names, outputs);
+    Borrower borrower;
+    const Tensors inputs = borrower.borrow_all(feed, session_.inputs(), Others::keep);
+    const auto run_and_fetch = [&] {
+      Tensors results = session_.run(inputs);
+      const auto is_missing = [&](size_t i) { return !results.contains(outputs[i].name); };
+      if (std::ranges::none_of(chosen, is_missing)) return results;
+      const Tensors state = session_.state();
+      for (const auto& [output, input] : input_of_) results.emplace(output, state.at(input));
+      return results;
+    };
+    return to_list(interruptible([&] { return locked(run_and_fetch); }), chosen, outputs);
+  }
+
+  auto state() {
+    return to_python(locked([&] { return session_.state(); }));
+  }
+
+  void set_state(nb::handle arrays) {
+    Borrower borrower;
+    const Tensors state = borrower.borrow_all(arrays, carried_, Others::keep);
+    locked([&] { session_.set_state(state); });
+  }
+
+  void reset() {
+    locked([&] { session_.reset(); });
+  }
+  const StatefulSession& session() const { return session_; }
+
+ private:
+  template <class F>
+  std::invoke_result_t<F> locked(F f) {
+    const nb::gil_scoped_release release;
+    const std::lock_guard lock(mutex_);
+    require(!is_busy_, "a signal handler cannot use the state of a run that it interrupts");
+    const std::unique_ptr<bool, void (*)(bool*)> busy(&(is_busy_ = true), [](bool* flag) { *flag = false; });
+    return f();
+  }
+
+  StatefulSession session_;
+  std::vector<ValueInfo> all_outputs_;
+  std::vector<ValueInfo> carried_;
+  std::map<std::string, std::string> input_of_;
+  std::recursive_mutex mutex_;
+  bool is_busy_ = false;
+};
+
 class Training {
  public:
   Training(const Model& model, const SessionFile& settings)
@@ -263,7 +324,21 @@ void bind_inference(nb::module_& module) {
            "The named outputs, or for None all of them. Any number of threads may call it at once.")
       .def("get_inputs", [](const Inference& self) { return self.session.inputs(); })
       .def("get_outputs", [](const Inference& self) { return self.session.outputs(); })
-      .def("get_overridable_initializers", [](const Inference& self) { return self.session.overridable(); });
+      .def("get_overridable_initializers", [](const Inference& self) { return self.session.overridable(); })
+      .def(
+          "_with_state",
+          [](const Inference& self, nb::handle pairs) { return new Stateful(self.session, to_setting(pairs)); },
+          "pairs"_a.none(), nb::rv_policy::take_ownership);
+
+  nb::class_<Stateful>(module, "StatefulSession",
+                       "A series of calls that carries state. InferenceSession.with_state makes one.")
+      .def("run", &Stateful::run, "output_names"_a.none(), "input_feed"_a,
+           "The named outputs, or for None all but the caches that grow. The feed leaves the state out.")
+      .def("get_inputs", [](const Stateful& self) { return self.session().inputs(); })
+      .def("get_outputs", [](const Stateful& self) { return self.session().outputs(); })
+      .def("state", &Stateful::state, "Copies of the state, by the inputs' names.")
+      .def("set_state", &Stateful::set_state, "arrays"_a, "Replaces some or all of the state.")
+      .def("reset", &Stateful::reset, "Starts again from zeros and empty caches.");
 }
 
 void bind_training(nb::module_& module) {
@@ -292,6 +367,9 @@ void bind_training(nb::module_& module) {
       .def(
           "save", [](Training& self, const Path& file) { self.locked([&] { self.session.save(file); }); }, "path"_a,
           "Writes the model with its current weights.")
+      .def(
+          "reset", [](Training& self) { self.locked([&] { self.session.start_epoch(); }); },
+          "Starts the values that `state` carries from step to step afresh.")
       .def_prop_ro("rank", [](const Training& self) { return self.session.replicas().rank(); })
       .def_prop_ro("steps_done", [](Training& self) { return self.locked([&] { return self.session.steps_done(); }); })
       .def_prop_rw(

@@ -16,12 +16,13 @@ namespace {
 namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
 
-const Names top_keys = {"model",    "plugins",   "packs",    "device", "fallback", "threads", "seed",
-                        "optimize", "precision", "replicas", "data",   "train",    "options", "output"};
+const Names top_keys = {"model",     "plugins",  "packs", "device", "fallback", "threads", "seed", "optimize",
+                        "precision", "replicas", "data",  "train",  "options",  "output",  "state"};
 const Names data_keys = {"train", "validation", "batch_size", "shuffle", "drop_last", "batch_axis"};
-const Names train_keys = {"loss",           "optimizer", "schedule", "epochs",         "steps",           "accumulate",
-                          "clip_grad_norm", "init",      "freeze",   "trainable",      "metrics",         "checkpoint",
-                          "validate_every", "recompute", "best",     "early_stopping", "shard_optimizer", "pipeline"};
+const Names train_keys = {
+    "loss", "optimizer",      "schedule",        "epochs",   "steps",         "accumulate",     "clip_grad_norm",
+    "init", "freeze",         "trainable",       "metrics",  "checkpoint",    "validate_every", "recompute",
+    "best", "early_stopping", "shard_optimizer", "pipeline", "accumulate_by", "stop_gradient",  "tie_weights"};
 
 // Far above any machine, and low enough that a slip of the finger does not exhaust the system's threads.
 constexpr int64_t max_threads = 1024;
@@ -97,6 +98,7 @@ SessionOptions read_options(const Setting& tree) {
   read_flag(tree["optimize"], options.optimize);
   options.pack_options = tree["options"];
   options.packs = tree["packs"];
+  options.state = tree["state"];
   options.mixed_precision = read_choice(tree["precision"], {"fp32", "bf16"}) != 0;
   return options;
 }
@@ -236,6 +238,9 @@ SessionFile::SessionFile(Setting tree) : settings(std::move(tree)) {
   training.recompute = train["recompute"];
   training.shard_optimizer = train["shard_optimizer"];
   training.pipeline = train["pipeline"];
+  training.accumulate_by = train["accumulate_by"];
+  training.stop_gradient = train["stop_gradient"];
+  training.tie_weights = train["tie_weights"];
   int64_t replicas = 1;
   read_count(settings["replicas"], replicas, 1, std::numeric_limits<int>::max());
   training.replicas = static_cast<int>(replicas);

@@ -11,6 +11,7 @@ constexpr int64_t likely_sizes[] = {1, 2, 3, 4, 5, 8, 10, 16, 32, 64};
 /// The error on a batch of `size` copies of one sample, so that its values play no part; or empty.
 std::string error_at(TrainingSession& session, Batches& batches, int64_t size) {
   try {
+    session.start_validation();
     session.evaluate(batches.gather(std::vector<int64_t>(size, 0)));
     return "";
   } catch (const Error& error) {

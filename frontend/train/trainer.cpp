@@ -34,6 +34,7 @@ Batches validation_batches(TrainingSession& session, const SessionFile& settings
 
 Results evaluate_batches(TrainingSession& session, const SessionFile& settings, Batches& batches) {
   std::map<std::string, Mean> means;
+  session.start_validation();
   for (int64_t i = 0; i < batches.count(); ++i) {
     const auto more = within([&] { return batches.key(); }, [&] { return session.evaluate(batches.get(i)); });
     for (const auto& [name, mean] : more) {
@@ -83,6 +84,9 @@ class Loop {
     agree_on_the_run();
     if (train_.is_whole() && replicas_.count() > 1 && replicas_.leads()) {
       log::warning("without data.batch_size there are no samples to share, so the replicas gain no speed");
+    }
+    if (!settings.options.state.entries().empty() && data.shuffle && !train_.is_whole()) {
+      log::warning("`state` is carried between shuffled batches; set data.shuffle to false to keep their order");
     }
     if (writes_) open_folder();
   }
@@ -284,6 +288,7 @@ class Loop {
     const int64_t last = std::min(first + loop_.accumulate, train_.count()) - 1;
     const double factor = loop_.schedule.factor(step_, total_);
     session_.set_rate_factor(factor);
+    if (first == 0) session_.start_epoch();
 
     double loss = 0;
     int64_t samples = 0;

@@ -1,6 +1,7 @@
 // The register tile at the heart of the matrix product, for kernels that bring their own loops and epilogues.
 #include "plugins/common/product.hpp"
 #include "plugins/common/vector_math-inl.hpp"
+#include "tenon/sdk/dtype.hpp"
 
 #if defined(TENON_PRODUCT_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef TENON_PRODUCT_INL
@@ -38,6 +39,24 @@ HWY_INLINE Vec add_terms(Vec sum, Vec a, Vec b) {
   return hn::MulAdd(a, b, sum);
 }
 
+/// Highway's emulation of float16 does not keep infinities, so only the instructions are used.
+HWY_INLINE Vec load(const Float16* from) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  const hn::Rebind<hwy::float16_t, decltype(df)> narrow;
+  return hn::PromoteTo(df, hn::LoadU(narrow, reinterpret_cast<const hwy::float16_t*>(from)));
+#else
+  float wide[lanes];
+  std::copy_n(from, lanes, wide);
+  return load(wide);
+#endif
+}
+
+HWY_INLINE Vec load(const BFloat16* from) {
+  const hn::Rebind<uint16_t, decltype(df)> narrow;
+  const IntVec bits = hn::PromoteTo(di, hn::LoadU(narrow, reinterpret_cast<const uint16_t*>(from)));
+  return hn::BitCast(df, hn::ShiftLeft<16>(bits));
+}
+
 struct Nothing {
   void operator()() const {}
 };
@@ -53,8 +72,8 @@ struct Tile {
   /// Within a row of b, each group of tile_vectors vectors starts panel_stride after the one before. So for a packed
   /// matrix of k rows the strides are panel_width and k * panel_width, and for a row-major one the default serves.
   /// each_term() is called once for each of the `depth` terms.
-  template <bool Pairs = false, class F = Nothing>
-  HWY_INLINE void add_product(const Matrix<float>& a, const float* b, int64_t b_stride, int64_t depth,
+  template <bool Pairs = false, class F = Nothing, class B = float>
+  HWY_INLINE void add_product(const Matrix<float>& a, const B* b, int64_t b_stride, int64_t depth,
                               int64_t panel_stride = panel_width, F each_term = {}) {
     const float* column = a.data;
 #pragma GCC unroll 2

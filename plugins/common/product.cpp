@@ -133,10 +133,15 @@ void multiply_in_halves(const Product<float>& p) {
   });
 }
 
-void pack_panel_plainly(const Matrix<double>& b, int64_t depth, int64_t columns, double* panel) {
+template <class T>
+void pack_panel_plainly(const Matrix<T>& b, int64_t depth, int64_t columns, T* panel) {
   const int64_t width = packed_panel_width();
-  for (int64_t i = 0; i < depth; ++i) {
-    for (int64_t j = 0; j < columns; ++j) panel[i * width + j] = *b.at(i, j);
+  for (int64_t i = 0; i < depth; ++i, panel += width) {
+    if (b.column_stride == 1) {
+      std::copy_n(b.at(i, 0), columns, panel);
+    } else {
+      for (int64_t j = 0; j < columns; ++j) panel[j] = *b.at(i, j);
+    }
   }
 }
 
@@ -174,7 +179,11 @@ void pack_matrix(const Matrix<float>& b, int64_t k, int64_t n, float* packed, bo
 }
 
 void pack_matrix(const Matrix<double>& b, int64_t k, int64_t n, double* packed, bool /*bf16*/) {
-  pack_panels(b, k, n, packed, pack_panel_plainly);
+  pack_panels(b, k, n, packed, pack_panel_plainly<double>);
+}
+
+void pack_matrix(const Matrix<uint16_t>& b, int64_t k, int64_t n, uint16_t* packed) {
+  pack_panels(b, k, n, packed, pack_panel_plainly<uint16_t>);
 }
 
 }  // namespace tenon

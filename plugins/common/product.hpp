@@ -23,6 +23,9 @@ struct Matrix {
   bool packed = false;
 };
 
+/// The elements of a packed matrix: the product's own, or of 16 bits, which are widened as they are read.
+enum class Packing { whole, float16, bfloat16 };
+
 enum class Activation { none, relu, gelu, gelu_tanh, sigmoid, tanh, swish };
 
 /// c = activation(alpha a b + bias + residual), where a is m x k and b is k x n. Any of the sizes may be 0.
@@ -43,6 +46,7 @@ struct Product {
   /// Rounds the elements of a float32 a and b to bfloat16. Each of the two then needs a stride of 1, or to have been
   /// packed with `bf16`.
   bool bf16 = false;
+  Packing packing = Packing::whole;  // of b, for float32 without `bf16`
 };
 
 /// Uses the host's threads if the product is large enough.
@@ -64,5 +68,7 @@ int64_t packed_size(int64_t k, int64_t n);
 /// With `bf16`, the panels start where they otherwise do, but their contents serve only a product with `bf16`.
 void pack_matrix(const Matrix<float>& b, int64_t k, int64_t n, float* packed, bool bf16 = false);
 void pack_matrix(const Matrix<double>& b, int64_t k, int64_t n, double* packed, bool bf16 = false);
+/// For either type of 16 bits.
+void pack_matrix(const Matrix<uint16_t>& b, int64_t k, int64_t n, uint16_t* packed);
 
 }  // namespace tenon

@@ -61,15 +61,17 @@ struct TileTask {
   bool pairs;             // a and b hold words of two terms, which `depth` counts
   const char* upcoming;   // a part of the next panel, which is fetched meanwhile
   int64_t upcoming_step;  // its bytes for each term
+  Packing packing;        // of b; only a wide tile reads 16 bits
 };
 
-template <int Rows, int Vectors, bool Pairs>
+template <int Rows, int Vectors, bool Pairs, class B = float>
 void run_tile(const TileTask& task) {
   Tile<Rows, Vectors> tile;
   auto fetch = [upcoming = task.upcoming, step = task.upcoming_step]() mutable {
     if (Rows > 2 && Vectors == tile_vectors) __builtin_prefetch(std::exchange(upcoming, upcoming + step), 0, 2);
   };
-  tile.template add_product<Pairs>(task.a, task.b, task.b_stride, task.depth, task.panel_stride, fetch);
+  tile.template add_product<Pairs>(task.a, reinterpret_cast<const B*>(task.b), task.b_stride, task.depth,
+                                   task.panel_stride, fetch);
   const int64_t stride = task.c_stride;
   if (task.alpha != 1) tile.for_each([&](int, int, Vec& sum) HWY_ATTR { sum *= splat(task.alpha); });
   if (task.bias != nullptr) tile.for_each([&](int, int v, Vec& sum) HWY_ATTR { sum += load(task.bias + v * lanes); });
@@ -96,7 +98,14 @@ TileKernel tile_kernel(int64_t rows, int64_t vectors) {
   return kernels[(rows - 1) * tile_vectors + vectors - 1];
 }
 
+template <class B>
+TileKernel wide_tile_kernel(int64_t rows) {
+  return rows == 1 ? run_tile<1, wide_vectors(1), false, B> : run_tile<2, wide_vectors(2), false, B>;
+}
+
 void run_whole_tile(const TileTask& task, int64_t rows, int64_t vectors) {
+  if (task.packing == Packing::float16) return wide_tile_kernel<Float16>(rows)(task);
+  if (task.packing == Packing::bfloat16) return wide_tile_kernel<BFloat16>(rows)(task);
   constexpr bool has_pairs = HWY_TARGET == HWY_AVX3;
   if (has_pairs && task.pairs) return tile_kernel<has_pairs>(rows, vectors)(task);
   tile_kernel<false>(rows, vectors)(task);
@@ -161,6 +170,24 @@ void pack_strip(const Matrix<float> b, int64_t depth, int64_t columns, float* pa
   }
 }
 
+template <class B>
+void widen_panel(const B* panel, int64_t depth, float* wide) {
+  for (int64_t i = 0; i < depth * panel_width; i += lanes) store(load(panel + i), wide + i);
+}
+
+/// Points a task at a panel of 16-bit elements. Unless one wide tile reads it once, it is widened first.
+void take_narrow_panel(TileTask& task, const Product<float>& p, int64_t start, bool is_wide) {
+  const uint16_t* panel = reinterpret_cast<const uint16_t*>(p.b.data) + start;
+  task.panel_stride = p.k * panel_width;
+  task.upcoming = reinterpret_cast<const char*>(panel + task.panel_stride);
+  task.packing = is_wide ? p.packing : Packing::whole;
+  task.b = is_wide ? reinterpret_cast<const float*>(panel) : workspace().b;
+  if (is_wide) return;
+  if (p.packing == Packing::float16)
+    return widen_panel(reinterpret_cast<const Float16*>(panel), task.depth, workspace().b);
+  widen_panel(reinterpret_cast<const BFloat16*>(panel), task.depth, workspace().b);
+}
+
 /// Runs the tiles of a block of rows against one panel. `task` describes the first.
 void run_panel(TileTask task, int64_t rows, int64_t columns, bool a_is_tiled, Activation late) {
   if (task.upcoming != nullptr) {
@@ -220,7 +247,9 @@ void multiply_block(const Product<float>& p, Range rows, Range columns, Range de
     const int64_t remaining = columns.end - column;
     width = wide && remaining >= wide_width ? wide_width : std::min(panel_width, remaining);
     task.b_stride = panel_width;
-    if (p.b.packed) {
+    if (p.packing != Packing::whole) {
+      take_narrow_panel(task, p, column * p.k + depth.begin * panel_width, width > panel_width);
+    } else if (p.b.packed) {
       task.b = p.b.data + column * p.k + words(depth.begin) * panel_width;
       task.panel_stride = p.k * panel_width;
       const float* next_block =

@@ -50,6 +50,7 @@ TENON_OPS(pack) {
   graphcore_unary(pack, "Nop", any_type, "x").traits(trait::identity).expansion(pass_on);
 
   graphcore_unary(pack, "Detach", any_type, "x, with no gradient flowing back.")
+      .role("stop_gradient")
       .traits(trait::identity | trait::surrogate_gradient)
       // Folding would make a new constant, and state could not be traced back to its initializer.
       .simplify([](Rule& r) { return r.input(0).constant() ? pass_on(r) : Values(); })

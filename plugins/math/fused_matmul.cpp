@@ -39,6 +39,12 @@ Run prepare_fused(Prepare& p) {
   plan.b = p.attribute<bool>("transB") || batch.n == 1 ? Matrix<float>{nullptr, 1, batch.k}
                                                        : Matrix<float>{nullptr, batch.n};
   if (p.has_attribute("packed_shape")) plan.b = Matrix<float>::from_packed(nullptr);
+  const DType stored = p.input(1).dtype();
+  plan.packing = stored == DType::float16    ? Packing::float16
+                 : stored == DType::bfloat16 ? Packing::bfloat16
+                                             : Packing::whole;
+  require(stored == DType::float32 || (plan.b.packed && !p.attribute<bool>("bf16")), "a B of ", stored,
+          " must be packed, and cannot be rounded");
   plan.alpha = p.attribute<float>("alpha");
   plan.bf16 = p.attribute<bool>("bf16");
   plan.activation = prepare_epilogue(p);
@@ -46,7 +52,7 @@ Run prepare_fused(Prepare& p) {
   return [batch, plan](Call& call) {
     Product<float> product = plan;
     product.a.data = call.in<float>(0);
-    product.b.data = call.in<float>(1);
+    product.b.data = reinterpret_cast<const float*>(call.input(1).raw());
     product.bias = call.in<float>(bias_input);
     product.residual = call.in<float>(residual_input);
     product.c = call.out<float>(0);
@@ -59,9 +65,14 @@ Run prepare_pack(Prepare& p) {
   const int64_t k = p.input(0).size(transposed ? 1 : 0);
   const int64_t n = p.input(0).size(transposed ? 0 : 1);
   const bool bf16 = p.attribute<bool>("bf16");
+  const int64_t row_stride = transposed ? 1 : n;
+  const int64_t column_stride = transposed ? k : 1;
   return [=](Call& call) {
-    const float* b = call.in<float>(0);
-    pack_matrix(transposed ? Matrix<float>{b, 1, k} : Matrix<float>{b, n}, k, n, call.out<float>(0), bf16);
+    if (call.input(0).dtype() == DType::float32) {
+      return pack_matrix({call.in<float>(0), row_stride, column_stride}, k, n, call.out<float>(0), bf16);
+    }
+    const Matrix<uint16_t> bits{reinterpret_cast<const uint16_t*>(call.input(0).raw()), row_stride, column_stride};
+    pack_matrix(bits, k, n, reinterpret_cast<uint16_t*>(call.output(0).raw()));
   };
 }
 
@@ -79,6 +90,19 @@ Values start_fusion(Rule& r) {
   const Value b = r.input(1);
   if (r.device() != "cpu" || b.dtype() != DType::float32 || !b.has_rank() || b.rank() < 2) return {};
   return emit(fused_op, r.inputs(), {{"bf16", r.allows_bf16()}});
+}
+
+/// A weight of 16 bits stays so, which halves the memory that it takes and that each product reads.
+Values keep_narrow_weight(Rule& r) {
+  if (r.device() != "cpu" || r.input(1).dtype() != DType::float32 || r.allows_bf16()) return {};
+  Value b = r.input(1);
+  bool transposed = false;
+  for (; untransposed(b); b = untransposed(b)) transposed = !transposed;
+  const Node cast = b.producer("Cast");
+  const Value weight = cast ? cast.input(0) : Value();
+  if (!weight || !weight.constant() || !halves.contains(weight.dtype()) || weight.rank() != 2) return {};
+  if (weight.size(transposed ? 0 : 1) <= max_unpacked_columns) return {};
+  return emit(fused_op, {r.input(0), weight}, {{"transB", transposed}});
 }
 
 Values absorb_transposed_operand(Rule& r) {
@@ -153,7 +177,7 @@ Values pack_constant(Rule& r) {
 }  // namespace
 
 TENON_OPS(pack) {
-  with_epilogue(pack.op("ai.tenon", "FusedMatMul", 1).input("A", DType::float32).input("B", DType::float32))
+  with_epilogue(pack.op("ai.tenon", "FusedMatMul", 1).input("A", DType::float32).input("B", halves | DType::float32))
       .doc("activation(alpha A B + bias + residual), where A and B may be transposed and B may be packed.")
       .output("Y", DType::float32)
       .attribute("alpha", 1.0F)
@@ -172,8 +196,9 @@ TENON_OPS(pack) {
 
   pack.op("ai.tenon", "PackMatrix", 1)
       .doc("Lays out the right side of a product as this processor reads it fastest.")
-      .input("B", DType::float32)
-      .output("packed", DType::float32)
+      .input("B", "T")
+      .output("packed", "T")
+      .type("T", halves | DType::float32)
       .attribute("transposed", 0)
       .attribute("bf16", 0)
       .shape([](Infer& c) {
@@ -181,8 +206,11 @@ TENON_OPS(pack) {
         const int rows = c.attribute<bool>("transposed") ? 1 : 0;
         c.set(0, {dims[rows] * packed_size(1, c.input(0).size(1 - rows))});
       })
-      .kernel(DType::float32, prepare_pack);
+      .kernel(halves | DType::float32, prepare_pack);
 
+  // After every simplification, and just before the weight would be widened.
+  const auto before_fusing = static_cast<Stage>(TENON_STAGE_FUSE - 1);
+  pack.rewrite("narrow weights", "MatMul", before_fusing, keep_narrow_weight);
   pack.rewrite("fused product", "MatMul", Stage::fuse, start_fusion);
   pack.rewrite("transposed operand", fused_op, Stage::fuse, absorb_transposed_operand);
   pack.rewrite("transposed product", "Transpose", Stage::fuse, absorb_transposed_result);

@@ -50,8 +50,14 @@ Run prepare_merge_rows(Prepare& p, T /*zero*/) {
   };
 }
 
-bool takes_rows(const Node& node, Value gradient) {
+/// Rows of zeros do not change it.
+bool sums_all(const Node& node) {
   if (node.is("ai.tenon.SquaredNorm")) return true;
+  return node.is("ReduceSum") && !node.input(1) && node.output(0).has_rank() && node.output(0).rank() == 0;
+}
+
+bool takes_rows(const Node& node, Value gradient) {
+  if (sums_all(node)) return true;
   const bool is_sparse_safe = (node.is("ai.tenon.SGDUpdate") && node.attribute<double>("momentum") == 0) ||
                               (node.is("ai.tenon.AdagradUpdate") && node.attribute<double>("eps") > 0);
   return is_sparse_safe && node.attribute<double>("weight_decay") == 0 && !node.input(rows_input) &&
@@ -71,14 +77,15 @@ Values keep_rows(Rule& r) {
   const Values merged = emit(2, "ai.tenon.MergeRows", r.inputs());
   for (const Node& reader : readers) {
     Values inputs = reader.inputs();
-    if (reader.is("ai.tenon.SquaredNorm")) {
+    if (sums_all(reader)) {
       inputs[0] = merged[1];
     } else {
       inputs[gradient_input] = merged[1];
       inputs[rows_input] = merged[0];
     }
     const Values outputs =
-        emit(reader.output_count(), text(reader.domain(), ".", reader.op_type()), inputs, reader.attributes());
+        emit(reader.output_count(), reader.is("ReduceSum") ? "ReduceSum" : text(reader.domain(), ".", reader.op_type()),
+             inputs, reader.attributes());
     for (int i = 0; i < reader.output_count(); ++i) replace(reader.output(i), outputs[i]);
   }
   return {};

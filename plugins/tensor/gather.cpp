@@ -120,6 +120,7 @@ Run prepare_tensor_scatter(Prepare& p) {
 TENON_OPS(pack) {
   pack.op("Gather", 1)
       .doc("Takes the slices that the indices name along an axis.")
+      .role("lookup")
       .input("data", "T", param::moved)
       .input("indices", index_types)
       .output("output", "T")

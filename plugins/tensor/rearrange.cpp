@@ -177,6 +177,7 @@ Run read_box(Prepare& p, const Shape& box, const Placement& from) {
 TENON_OPS(pack) {
   pack.op("Transpose", 1)
       .doc("Reorders the axes; by default it reverses them.")
+      .role("transpose")
       .input("data", "T")
       .output("transposed", "T")
       .type("T", any_type)

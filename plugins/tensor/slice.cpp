@@ -301,6 +301,7 @@ TENON_OPS(pack) {
 
   pack.op("Concat", 4)
       .doc("Joins tensors along an axis.")
+      .role("concat")
       .input("inputs", "T", param::variadic | param::moved)
       .output("concat_result", "T")
       .type("T", any_type)

@@ -24,6 +24,41 @@ struct SessionOptions {
   bool mixed_precision = false;  ///< `precision: bf16`
   Setting pack_options;          ///< {pack: {option: value}}
   Setting packs;                 ///< {pack: {version: "1.2", ops: [those for which it comes first]}}
+  Setting state;                 ///< {input: the output that feeds it in the next call}
+};
+
+namespace running {
+class Inference;
+}
+
+/// A series of calls, in which some inputs take what outputs gave in the call before. One thread uses it at a time.
+/// It keeps its session's weights alive. A call that fails leaves the state as it was.
+class StatefulSession {
+ public:
+  StatefulSession(StatefulSession&&) noexcept;
+  StatefulSession& operator=(StatefulSession&&) noexcept;
+  ~StatefulSession();
+
+  /// The session's, without the inputs that are state, and without the outputs that are a growing cache.
+  const std::vector<ValueInfo>& inputs() const;
+  const std::vector<ValueInfo>& outputs() const;
+  Tensors run(const Tensors& inputs);
+
+  /// Copies, by the inputs' names. It starts as zeros, or empty along an axis that grows. Where only the first call can
+  /// tell a size, there is none before it.
+  Tensors state() const;
+  /// Replaces those that are given. With none, it is reset().
+  void set_state(const Tensors& state);
+  void reset();
+  /// Each input that is state, with its output.
+  std::vector<std::pair<ValueInfo, std::string>> pairs() const;
+
+ private:
+  friend class InferenceSession;
+  class Series;
+  explicit StatefulSession(std::unique_ptr<Series> series);
+
+  std::unique_ptr<Series> series_;
 };
 
 /// Any number of threads may run one session at once.
@@ -46,9 +81,11 @@ class InferenceSession {
   /// The same by position in inputs() and outputs(), which spares the lookups.
   std::vector<Tensor> run(std::span<const Tensor> inputs) const;
 
+  /// `pairs` is {input: output}, where a `*` in both stands for the same text; by default the options' `state`.
+  StatefulSession with_state(const Setting& pairs = {}) const;
+
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  std::shared_ptr<running::Inference> inference_;
 };
 
 /// The forward and backward graph: after the model's own, it has an input `Y.grad` for each of `of`, and an output

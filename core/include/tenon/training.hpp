@@ -27,6 +27,9 @@ struct TrainingOptions {
   Setting shard_optimizer;
   Setting pipeline;
   int replicas = 1;  ///< more: the processes that mpirun or srun started, which must be as many
+  Setting accumulate_by;
+  Setting stop_gradient;
+  Setting tie_weights;
 };
 
 /// Why an initializer trains, or does not.
@@ -67,7 +70,7 @@ class TrainingSession {
   TrainingSession& operator=(TrainingSession&&) noexcept;
   ~TrainingSession();
 
-  /// The model's inputs that the loss needs, and then the loss's own.
+  /// The model's inputs that the loss needs, but for those that are state, and then the loss's own.
   const std::vector<ValueInfo>& inputs() const;
   /// Every float initializer.
   const std::vector<WeightInfo>& initializers() const;
@@ -79,9 +82,13 @@ class TrainingSession {
   double accumulate(const Tensors& batch);
   double accumulate(const Batch& batch);
   /// Updates the weights by the mean gradient of this batch and those accumulated, and returns their mean loss.
+  /// With `accumulate_by: targets`, each batch counts for its number of targets.
   double step(const Tensors& batch);
   double step(const Batch& batch);
   int64_t steps_done() const;
+  /// With the option `state`, steps and evaluations each carry values from batch to batch. These start them afresh.
+  void start_epoch();
+  void start_validation();
 
   /// The optimizer's rate, and the factor by which a schedule multiplies it.
   double learning_rate() const;
@@ -104,9 +111,9 @@ class TrainingSession {
   Tensors weights() const;
   void set_weights(const Tensors& weights);
 
-  /// All that a later step depends on, between steps: weights, running statistics, the optimizer's state and the
-  /// counters. The tensors are the session's own, and the next step changes them. Of several replicas, only replica 0
-  /// gets them and only its are read; they do not depend on the number of replicas.
+  /// All that a later step depends on, between steps: weights, running statistics, the optimizer's state, carried
+  /// values and the counters. The tensors are the session's own, and the next step changes them. Of several replicas,
+  /// only replica 0 gets them and only its are read; they do not depend on the number of replicas.
   Tensors state() const;
   void set_state(const Tensors& state);
 

@@ -5,11 +5,21 @@ from types import ModuleType
 
 from tenon import _native
 from tenon._builder import Builder
-from tenon._native import Error, NodeArg, __version__
+from tenon._native import Error, NodeArg, StatefulSession, __version__
 from tenon._packs import find_pack_folders
 from tenon._sessions import InferenceSession, TrainingSession, grad
 
-__all__ = ["Builder", "Error", "InferenceSession", "NodeArg", "TrainingSession", "__version__", "grad", "prefix"]
+__all__ = [
+    "Builder",
+    "Error",
+    "InferenceSession",
+    "NodeArg",
+    "StatefulSession",
+    "TrainingSession",
+    "__version__",
+    "grad",
+    "prefix",
+]
 
 prefix = _native.installation_prefix()
 """The installation's folder, for CMAKE_PREFIX_PATH."""

@@ -96,6 +96,13 @@ class InferenceSession(_native.InferenceSession):
         super().__init__(loaded, settings, _names(fetch))
         self._device = settings.device
 
+    def with_state(self, pairs: Mapping[str, str] | None = None) -> _native.StatefulSession:
+        """A series of calls in which each input of `pairs` takes what its output gave in the call before.
+
+        A `*` in both names stands for the same text. The default is the key `state`. Any number share the weights.
+        """
+        return self._with_state(_as_text(pairs))
+
     def get_providers(self) -> list[str]:
         """The devices in use, by onnxruntime's names."""
         devices = dict.fromkeys([self._device.partition(":")[0], "cpu"])

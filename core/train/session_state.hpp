@@ -1,0 +1,54 @@
+// The parts of a TrainingSession. training.cpp takes its steps, and saved_state.cpp reads and replaces its tensors.
+#pragma once
+
+#include "core/train/shared_step.hpp"
+
+namespace tenon {
+
+/// How far the training has come.
+struct Progress {
+  int64_t steps_done = 0;
+  int64_t batches_accumulated = 0;
+  Mean accumulated_loss;       ///< weighed by batches or by targets
+  double rate_multiplier = 1;  ///< from set_learning_rate()
+  double rate_factor = 1;
+};
+
+/// The values that one series of batches carries, by input; none at its start.
+class CarriedValues {
+ public:
+  /// The batch, with the state that it starts from. A smaller batch goes on from the first samples' state.
+  Tensors added_to(Tensors batch, const std::vector<Carried>& carried) const;
+  /// Takes the next values out of a pass's results.
+  void advance(Tensors& results, const std::vector<Carried>& carried);
+
+  Tensors values;
+};
+
+class TrainingSession::State {
+ public:
+  State(const Model& source, const SessionOptions& options, const TrainingOptions& training);
+
+  Batch as_batch(const Tensors& arrays) const;
+  SharedStep share(const Batch& batch);
+  Tensors run(Pass pass, const Tensors& batch, int64_t first_sample);
+  /// The batch's loss, weighed as accumulating needs it.
+  Mean train(Pass pass, const Batch& batch);
+  /// Gives every replica the running statistics that are saved, for the model's inference form.
+  void align_statistics();
+  void forget_accumulated();
+
+  TrainingSetup setup;
+  TrainingVariables variables;
+  StepPrograms programs;
+  Progress progress;
+  CarriedValues training_values;
+  CarriedValues validation_values;
+
+ private:
+  int threads_;
+  uint64_t seed_;
+  bool statistics_differ_ = false;  // between replicas
+};
+
+}  // namespace tenon
