@@ -1,20 +1,37 @@
-// Settings, inference, and what every session does.
+// Settings, inference, carried state, and what every session does.
 #include "frontend/c/sessions.hpp"
+
+#include "frontend/settings/yaml.hpp"
 
 namespace tenon::c {
 namespace {
 
-struct Inference : Session {
+struct Stateless : Session {
   static constexpr const char* description = "an inference session";
   const char* kind() const override { return description; }
 
-  Inference(const Model& model, const SessionOptions& options) : session(model, options) {}
+  Stateless(const Model& model, const SessionOptions& options) : session(model, options) {}
 
   const std::vector<ValueInfo>& inputs() const override { return session.inputs(); }
   const std::vector<ValueInfo>& outputs() const override { return session.outputs(); }
   Tensors run(const Tensors& feeds) override { return session.run(feeds); }
+  void reset() override { fail("`session` is an inference session, which carries no state; see tenon_with_state"); }
 
   InferenceSession session;
+};
+
+struct Stateful : Session {
+  static constexpr const char* description = "a session of tenon_with_state";
+  const char* kind() const override { return description; }
+
+  explicit Stateful(StatefulSession made) : session(std::move(made)) {}
+
+  const std::vector<ValueInfo>& inputs() const override { return session.inputs(); }
+  const std::vector<ValueInfo>& outputs() const override { return session.outputs(); }
+  Tensors run(const Tensors& feeds) override { return session.run(feeds); }
+  void reset() override { session.reset(); }
+
+  StatefulSession session;
 };
 
 }  // namespace
@@ -59,7 +76,7 @@ TenonStatus tenon_inference_new(const TenonSettings* settings, TenonSession** se
     TenonSession*& made = result(session, "session");
     const auto& object = unwrap<const Settings>(settings, "settings");
     const SessionFile checked(object.tree);
-    made = wrap<TenonSession>(std::make_unique<Inference>(object.load_model(checked), checked.options));
+    made = wrap<TenonSession>(std::make_unique<Stateless>(object.load_model(checked), checked.options));
   });
 }
 
@@ -83,4 +100,31 @@ TenonStatus tenon_run(TenonSession* session, const TenonTensors* inputs, TenonTe
     auto& object = unwrap<Session>(session, "session");
     made = to_handle(object.run(tensors_of(inputs, "inputs")), object.outputs());
   });
+}
+
+TenonStatus tenon_with_state(const TenonSession* session, const char* pairs, TenonSession** stateful) {
+  return at_boundary(__func__, [&] {
+    TenonSession*& made = result(stateful, "stateful");
+    const InferenceSession& shared = unwrap<const Stateless>(session, "session").session;
+    const Setting chosen = pairs != nullptr ? parse_yaml(pairs, "`pairs`", "state") : Setting();
+    made = wrap<TenonSession>(std::make_unique<Stateful>(shared.with_state(chosen)));
+  });
+}
+
+TenonStatus tenon_state(const TenonSession* session, TenonTensors** state) {
+  return at_boundary(__func__, [&] {
+    TenonTensors*& made = result(state, "state");
+    made = to_handle(unwrap<const Stateful>(session, "session").session.state());
+  });
+}
+
+TenonStatus tenon_set_state(TenonSession* session, const TenonTensors* state) {
+  return at_boundary(__func__, [&] {
+    const Tensors tensors = tensors_of(state, "state");
+    unwrap<Stateful>(session, "session").session.set_state(tensors);
+  });
+}
+
+TenonStatus tenon_reset(TenonSession* session) {
+  return at_boundary(__func__, [&] { unwrap<Session>(session, "session").reset(); });
 }

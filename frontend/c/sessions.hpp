@@ -24,6 +24,8 @@ struct Session : Object {
   virtual const std::vector<ValueInfo>& inputs() const = 0;
   virtual const std::vector<ValueInfo>& outputs() const = 0;
   virtual Tensors run(const Tensors& feeds) = 0;
+  /// Of the state that it carries between calls.
+  virtual void reset() = 0;
 };
 
 }  // namespace tenon::c

@@ -18,6 +18,7 @@ struct Training : Session {
   const std::vector<ValueInfo>& inputs() const override { return session.model_inputs(); }
   const std::vector<ValueInfo>& outputs() const override { return session.model_outputs(); }
   Tensors run(const Tensors& feeds) override { return session.run(feeds); }
+  void reset() override { session.start_epoch(); }
 
   SessionFile settings;
   TrainingSession session;

@@ -34,17 +34,20 @@ def assert_cubes(pack):
 def declarations(header):
     """Each struct's fields, and the other statements, without comments or spaces."""
     code = re.sub(r"/\*.*?\*/", "", header.read_text(), flags=re.S)
-    struct = re.compile(r"typedef struct (\w+) \{(.*?)\} \1;", re.S)
+    struct = re.compile(r"^(?:typedef )?struct (\w+) \{(.*?)^\}(?: \1)?;", re.S | re.M)
     structs = {name: re.sub(r"\s", "", fields) for name, fields in struct.findall(code)}
     rest = struct.sub("", code)
-    statements = re.findall(r"#define (?!TENON_ABI_MINOR).*|\w+ = \d+|(?:typedef|TENON_EXPORT \w)[^;]*;", rest)
+    statements = re.findall(
+        r"#define (?!TENON_ABI_MINOR|TENON_C_API_VERSION).*|\w+ = \d+|(?:typedef|TENON_EXPORT \w)[^;]*;", rest
+    )
     return structs, {re.sub(r"\s", "", statement) for statement in statements}
 
 
-@pytest.mark.parametrize("name", ["abi.h", "communicator.h"])
+@pytest.mark.parametrize("name", ["abi.h", "communicator.h", "importer.h", "c_api.h"])
 def test_the_header_has_only_grown(name):
     old_structs, old_statements = declarations(FROZEN / "tenon" / name)
-    structs, statements = declarations(INCLUDE / "tenon" / name)
+    folder = ROOT / "frontend" / "include" if name == "c_api.h" else INCLUDE
+    structs, statements = declarations(folder / "tenon" / name)
     assert old_structs and old_statements <= statements
     for struct, fields in old_structs.items():
         assert structs[struct].startswith(fields), struct

@@ -84,6 +84,19 @@ TENON_EXPORT TenonStatus tenon_outputs(const TenonSession* session, TenonTensors
  * once. A training session runs with its current weights. */
 TENON_EXPORT TenonStatus tenon_run(TenonSession* session, const TenonTensors* inputs, TenonTensors** outputs);
 
+/* ---- State between calls --------------------------------------------------------------------------------------- */
+
+/* Makes a session that shares an inference session's weights, and in which some inputs take what outputs gave in the
+ * call before. Any number may exist at once. `pairs` is the value of the key `state`, as in "{h: next_h}", or null for
+ * that of the settings. Its inputs leave out the state, which starts as zeros, or empty along an axis that grows. */
+TENON_EXPORT TenonStatus tenon_with_state(const TenonSession* session, const char* pairs, TenonSession** stateful);
+
+/* Copies of such a session's state, by the inputs' names, and replacing those that are given. */
+TENON_EXPORT TenonStatus tenon_state(const TenonSession* session, TenonTensors** state);
+TENON_EXPORT TenonStatus tenon_set_state(TenonSession* session, const TenonTensors* state);
+/* Starts its state afresh; or in a training session, that which tenon_step carries from batch to batch. */
+TENON_EXPORT TenonStatus tenon_reset(TenonSession* session);
+
 /* ---- Training -------------------------------------------------------------------------------------------------- */
 
 /* What a batch holds: the inputs that the loss needs, and then its targets, whose dtype is 0 and rank -1. */

@@ -183,6 +183,64 @@ TEST_F(CApi, PassesStringsAndCopiesTheirCharactersOut) {
   EXPECT_EQ(std::string_view(first->chars, first->length), "word");
 }
 
+TEST_F(CApi, EachSeriesOfCallsCarriesItsOwnState) {
+  const std::string sum = "g (float[1, 1] x, float[1, 1] h) => (float[1, 1] y) { y = Add(x, h) }";
+  TenonSession* shared = nullptr;
+  EXPECT_OK(tenon_inference_new(settings_for(sum, {{"state", "{h: y}"}}), &shared));
+  auto* first = make<TenonSession>(tenon_with_state, shared, nullptr);
+  auto* second = make<TenonSession>(tenon_with_state, shared, "{h: y}");
+  TenonSession* refused = nullptr;
+  EXPECT_REFUSED(tenon_with_state(shared, "{h: z}", &refused), "'z'");
+  EXPECT_REFUSED(tenon_with_state(first, nullptr, &refused), "an inference session is expected");
+  EXPECT_REFUSED(tenon_reset(shared), "carries no state");
+  tenon_release(shared);
+
+  EXPECT_THAT(names(make<TenonTensors>(tenon_inputs, first)), ElementsAre("x"));
+  EXPECT_THAT(predict(first, {1}), ElementsAre(1));
+  EXPECT_THAT(predict(second, {10}), ElementsAre(10));
+  auto* saved = make<TenonTensors>(tenon_state, first);
+  EXPECT_THAT(predict(first, {2}), ElementsAre(3));
+  EXPECT_THAT(read(saved, "h"), ElementsAre(1));
+  EXPECT_OK(tenon_set_state(second, saved));
+  EXPECT_THAT(predict(second, {5}), ElementsAre(6));
+  EXPECT_OK(tenon_reset(first));
+  EXPECT_THAT(predict(first, {7}), ElementsAre(7));
+}
+
+TEST_F(CApi, StateKeepsNoneOfTheCallersMemory) {
+  auto* shared =
+      make<TenonSession>(tenon_inference_new, settings_for("g (float[1] x, float[1] h) => (float[1] y, float[1] next) {"
+                                                           "y = Identity(h) next = Identity(x) }"));
+  auto* delay = make<TenonSession>(tenon_with_state, shared, "{h: next}");
+  float number = 4;
+  const int64_t size = 1;
+  auto* state = make<TenonTensors>(tenon_tensors_new);
+  auto* inputs = make<TenonTensors>(tenon_tensors_new);
+  EXPECT_OK(tenon_tensors_set(state, "h", TENON_FLOAT32, 1, &size, &number, sizeof number));
+  EXPECT_OK(tenon_tensors_set(inputs, "x", TENON_FLOAT32, 1, &size, &number, sizeof number));
+  EXPECT_OK(tenon_set_state(delay, state));
+  for (const float earlier : {4.0F, 5.0F, 6.0F}) {
+    ++number;
+    EXPECT_THAT(read(make<TenonTensors>(tenon_run, delay, inputs), "y"), ElementsAre(earlier));
+  }
+}
+
+TEST_F(CApi, StepsCarryStateUntilItIsReset) {
+  const std::string sum =
+      "g (float[1, 1] x, float[1, 1] h) => (float[1, 1] y) <float[1, 1] w = {1}> { y = Gemm(x, w, h) }";
+  auto* session =
+      make<TenonSession>(tenon_training_new, settings_for(sum, {{"state", "{h: y}"},
+                                                                {"train.loss", "{type: mse, output: y, target: t}"},
+                                                                {"train.optimizer", "{type: sgd, lr: 0}"}}));
+  TenonTensors* batch = list({{"x", {1}}, {"t", {0}}});
+  std::vector<double> losses(3);
+  EXPECT_OK(tenon_step(session, batch, &losses[0]));
+  EXPECT_OK(tenon_step(session, batch, &losses[1]));
+  EXPECT_OK(tenon_reset(session));
+  EXPECT_OK(tenon_step(session, batch, &losses[2]));
+  EXPECT_THAT(losses, ElementsAre(1, 4, 1));
+}
+
 TEST_F(CApi, TrainsStepByStep) {
   TenonSession* session = trainer();
   EXPECT_THAT(names(make<TenonTensors>(tenon_batch_inputs, session)), ElementsAre("x", "t"));

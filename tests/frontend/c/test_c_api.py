@@ -70,4 +70,4 @@ def test_a_null_gives_a_message_that_names_the_parameter(library, objects, funct
         assert getattr(library, function)(*arguments) == 1
         message = library.tenon_error().decode()
         assert message.startswith(f"{function}: ")
-        assert f"`{name}` is null" in message or "`session` is a training session" in message
+        assert f"`{name}` is null" in message

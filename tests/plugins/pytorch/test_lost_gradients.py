@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import tenon
+from support import assert_close, random
 
 SETTINGS = {"loss": {"type": "mse", "output": "y", "target": "t"}, "optimizer": "sgd"}
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -52,3 +53,36 @@ def test_only_the_stops_that_guarded_a_weight_are_named(tmp_path, capfd, optimiz
 def test_a_straight_through_estimator_shows_in_a_traced_file(tmp_path, capfd):
     file = export(StraightThrough(4, 4), tmp_path / "model.onnx", dynamo=False)
     assert warned_values(capfd, file) == [("/Sub_output_0", "detach")]
+
+
+class Shared(nn.Module):
+    """Reads one value both through `detach` and directly."""
+
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.head = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        h = self.trunk(x)
+        return self.head(h.detach()) * h
+
+
+@pytest.mark.parametrize(
+    "kind, options, stops",
+    [
+        (Stopped, {"dynamo": True, "verbose": False}, ["tanh", "sigmoid"]),
+        (Shared, {"dynamo": True, "verbose": False, "optimize": False}, ["detach*"]),
+        (lambda: StraightThrough(4, 4), {"dynamo": False}, ["/Sub_output_0"]),
+    ],
+)
+def test_the_remedy_ends_the_warning_and_gives_pytorchs_gradients(tmp_path, capfd, kind, options, stops):
+    module = kind()
+    file = export(module, tmp_path / "model.onnx", **options)
+    assert warned_values(capfd, file, stop_gradient=stops) == []
+    x, t = random(2, 4), random(2, 4)
+    nn.functional.mse_loss(module(torch.from_numpy(x)), torch.from_numpy(t)).backward()
+    expected = {name: each.grad.numpy() for name, each in module.named_parameters() if each.grad is not None}
+    gradients = tenon.TrainingSession(file, stop_gradient=stops, **SETTINGS).gradients({"x": x, "t": t})
+    assert gradients.keys() == expected.keys()
+    for name, gradient in gradients.items():
+        assert_close(gradient, expected[name], 1e-4)
