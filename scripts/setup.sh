@@ -5,6 +5,7 @@ build_packages=(g++ cmake ninja-build pkg-config libboost-dev libcli11-dev libhw
   ocl-icd-opencl-dev libclblast-dev dataset-fashion-mnist)
 test_packages=(libgtest-dev libgmock-dev python3-dev python3-venv iproute2 clang pocl-opencl-icd dpkg-dev file git)
 sanitizer_packages=(libclang-rt-dev llvm)
+ci_packages=(clang-format clang-tidy ccache)
 
 # Installs those of the named Debian packages that are missing.
 install_packages() {
@@ -24,14 +25,31 @@ install_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
 
-# Activates build/venv, a Python environment with what the tests need.
+# Installs a list of requirements into build/venv, unless it has done so for the same list.
+install_requirements() {
+  local venv=$root/build/venv list=$root/tests/$1
+  ! cmp -s "$list" "$venv/$1" || return 0
+  echo "Installing the Python packages in tests/$1" >&2
+  # Few of their modules are ever imported, and Python compiles those as it goes.
+  "$venv/bin/python3" -m pip install --quiet --disable-pip-version-check --no-compile -r "$list" >&2
+  cp "$list" "$venv/$1"
+}
+
+# Activates build/venv, a Python environment with what the tests need, except PyTorch.
 use_test_environment() {
-  local venv=$root/build/venv requirements=$root/tests/requirements.txt
-  [[ -x $venv/bin/python3 ]] || python3 -m venv "$venv"
-  if ! cmp -s "$requirements" "$venv/requirements.txt"; then
-    echo "Installing the Python packages in tests/requirements.txt" >&2
-    "$venv/bin/python3" -m pip install --quiet --disable-pip-version-check -r "$requirements" >&2
-    cp "$requirements" "$venv/requirements.txt"
-  fi
-  export PATH=$venv/bin:$PATH
+  [[ -x $root/build/venv/bin/python3 ]] || python3 -m venv "$root/build/venv"
+  install_requirements requirements.txt
+  export PATH=$root/build/venv/bin:$PATH
+  unset PYTHONDONTWRITEBYTECODE
+}
+
+install_torch() { install_requirements requirements-torch.txt; }
+
+# Lists the test files that may need PyTorch, of those that pytest's arguments name, or of all.
+tests_with_torch() {
+  local argument places=()
+  for argument in "$@"; do
+    [[ ! -e ${argument%%::*} ]] || places+=("${argument%%::*}")
+  done
+  grep -rlE 'torch|transformers' --include='test_*.py' "${places[@]:-tests}" | sort || true
 }

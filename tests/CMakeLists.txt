@@ -1,4 +1,3 @@
-set(CMAKE_UNITY_BUILD OFF)
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
@@ -8,6 +7,9 @@ string(REPLACE "-O2" "-O0" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER sources EXCLUDE REGEX "/plugins/gpu/")
 add_executable(tenon_tests ${sources})
+# GoogleTest's headers take longer than the tests, so all files are compiled as one; their private names must differ.
+set_target_properties(tenon_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+set(CMAKE_UNITY_BUILD OFF)
 target_link_libraries(tenon_tests PRIVATE tenon_frontend tenon_c GTest::gmock GTest::gtest_main)
 add_dependencies(tenon_tests tenon_runtime)
 gtest_discover_tests(tenon_tests DISCOVERY_MODE PRE_TEST)

@@ -7,6 +7,8 @@ execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libclang_rt.fuzze
 
 add_library(fuzz_support OBJECT limits.cpp project.cpp)
 target_link_libraries(fuzz_support PUBLIC tenon_frontend)
+# libFuzzer wants some counters, also in the build that only replays.
+target_compile_options(fuzz_support PUBLIC -fsanitize-coverage=inline-8bit-counters,pc-table)
 
 foreach(target arrays checkpoint model session)
   add_executable(fuzz_${target} ${target}.cpp)

@@ -1,6 +1,7 @@
 """Each kind of installation, made once, in a folder whose name has a space."""
 
 import sys
+import tempfile
 
 import pytest
 
@@ -36,8 +37,11 @@ def deb(far, deb_file):
 @pytest.fixture(scope="session")
 def wheel_file(far, pytestconfig):
     if not pytestconfig.getoption("wheel"):
-        pytest.skip("--wheel compiles the last commit once more, as a wheel")
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", far / "dist", f"git+{ROOT.as_uri()}")
+        pytest.skip("--wheel compiles the project once more, as a wheel")
+    # Beside the build, its commands have the same relative paths, so ccache can reuse the build's objects.
+    with tempfile.TemporaryDirectory(prefix="build-wheel-", dir=ROOT) as folder:
+        options = ["--no-deps", "--wheel-dir", far / "dist", f"--config-settings=build-dir={folder}"]
+        run(sys.executable, "-m", "pip", "wheel", *options, ROOT)
     (file,) = (far / "dist").glob("tenon_runtime-*.whl")
     return file
 

@@ -14,6 +14,9 @@ from support import BUILD, ROOT, assert_close
 from support.installation import build_project, run
 from support.training import cut, reference_sgd
 
+# The .deb holds the files of the moved tree, and the plain wheel the headers of the repaired one.
+with_each_sdk = pytest.mark.parametrize("installation", ["moved_tree", "repaired_wheel"], indirect=True)
+
 
 def test_it_has_every_pack_and_uses_nothing_of_the_checkout(installation):
     packs = installation.packs()
@@ -48,6 +51,7 @@ def test_two_replicas_train(installation, project):
     assert project.logged("loss") == pytest.approx(losses, rel=1e-5)
 
 
+@with_each_sdk
 @pytest.mark.parametrize("language", ["cpp", "c"])
 def test_a_new_pack_builds_and_passes_its_check(installation, language):
     run(installation.command, "pack", "new", "mine", "--lang", language)
@@ -58,6 +62,7 @@ def test_a_new_pack_builds_and_passes_its_check(installation, language):
     run("ctest", "--test-dir", "built", "--no-tests=error", "--output-on-failure")
 
 
+@with_each_sdk
 def test_a_short_program_runs_a_model(installation, project, tmp_path):
     source = shutil.copytree(ROOT / "examples/inference", tmp_path / "source")
     assert len((source / "run_model.cpp").read_text().splitlines()) < 20

@@ -38,6 +38,6 @@ def make_venv(folder, *requirements):
     """A fresh Python environment, in which pip has installed Tenon and whatever else is named."""
     python = folder / "bin" / "python3"
     run("python3", "-m", "venv", folder)
-    run(python, "-m", "pip", "install", *requirements)
+    run(python, "-m", "pip", "install", "--no-compile", *requirements)
     prefix = run(python, "-c", "import tenon; print(tenon.prefix)", cwd=folder).stdout.strip()
     return Installation(Path(prefix), folder / "bin" / "tenon", python)
