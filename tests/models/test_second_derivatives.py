@@ -11,7 +11,6 @@ from torch.nn import functional
 
 import tenon
 from support import assert_close, parse, random
-from support.ops import renamed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -35,9 +34,9 @@ def exported(module, x):
     return onnx.load_from_string(file.getvalue())
 
 
-def with_derivative(model, of, name):
-    """Adds the output `name`: the derivative by x of the sum of `of`, if the new input `of`.grad is all ones."""
-    return renamed(tenon.grad(model, [of], ["x"]), {"x.grad": name})
+def with_derivative(model, of):
+    """Adds the derivative by x of the sum of `of`, if the new input `of`.grad is all ones."""
+    return onnx.load_from_string(tenon.grad(model, [of], ["x"]))
 
 
 def derivative(y, x):
@@ -62,10 +61,10 @@ def test_a_physics_informed_loss(activation):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(1, 12), activation(), nn.Linear(12, 12), activation(), nn.Linear(12, 1))
     x = random(9, 1)
-    model = with_derivative(with_derivative(exported(module, x), "y", "slope"), "slope", "curvature")
-    nodes = """flow = Mul(y, slope)  residual = Sub(flow, curvature)  squares = Mul(residual, residual)
+    model = with_derivative(with_derivative(exported(module, x), "y"), "x.grad")
+    nodes = """flow = Mul(y, "x.grad")  residual = Sub(flow, "x.grad2")  squares = Mul(residual, residual)
         loss = ReduceMean <keepdims = 0> (squares)"""
-    feed = {"x": x, "y.grad": np.ones_like(x), "slope.grad": np.ones_like(x)}
+    feed = {"x": x, "y.grad": np.ones_like(x), "x.grad.grad": np.ones_like(x)}
 
     points = torch.tensor(x, dtype=torch.float64, requires_grad=True)
     u = module.double()(points)
@@ -119,8 +118,8 @@ def test_a_gradient_penalty(critic):
     torch.manual_seed(0)
     make, shape = CRITICS[critic]
     module, x = make(), random(*shape)
-    model = with_derivative(exported(module, x), "y", "slope")
-    nodes = """rows = Flatten(slope)  last = Constant <value = int64[1] {1}> ()  norms = ReduceL2(rows, last)
+    model = with_derivative(exported(module, x), "y")
+    nodes = """rows = Flatten("x.grad")  last = Constant <value = int64[1] {1}> ()  norms = ReduceL2(rows, last)
         one = Constant <value = float {1}> ()  excess = Sub(norms, one)  squares = Mul(excess, excess)
         scores = Add(squares, y)  loss = ReduceMean <keepdims = 0> (scores)"""
 

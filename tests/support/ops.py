@@ -110,24 +110,6 @@ def _widen_model(message):
                     _widen_model(part)
 
 
-def renamed(serialized, names):
-    """The model with other names for some values, so that a gradient's `x.grad` is free for the next one."""
-
-    def rename(graph):
-        for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
-            value.name = names.get(value.name, value.name)
-        for node in graph.node:
-            for operands in (node.input, node.output):
-                operands[:] = [names.get(name, name) for name in operands]
-            for attribute in node.attribute:
-                if attribute.HasField("g"):
-                    rename(attribute.g)
-
-    model = onnx.load_from_string(serialized)
-    rename(model.graph)
-    return model
-
-
 def assert_close(got, expected, tolerance=None, name="the result"):
     """Floats agree within `tolerance` times (1 + |expected|), and all else exactly. Either may be a sequence."""
     if isinstance(got, list):
@@ -257,8 +239,7 @@ class Case:
         varied = {name: self._operands()[name] for name in names} | {
             name: feed[name] for name in feed if name not in self.feed
         }
-        found = [f"d{name}" for name in names]
-        backward = renamed(backward, {f"{name}.grad": f"d{name}" for name in names})
+        found = [f"{name}.grad" for name in names]
         weights = [random(*varied[name].shape, dtype=np.float64) for name in names]
         second = self._session(tenon.grad(backward, found, list(varied), **self.options), optimize=False)
         weighted = feed | {f"{name}.grad": weight for name, weight in zip(found, weights, strict=True)}
