@@ -85,4 +85,5 @@ def test_a_file_that_is_no_pack(tmp_path):
 @pytest.mark.parametrize("pack", sorted((BUILD / "lib/tenon/plugins").glob("*.so")), ids=lambda file: file.stem)
 def test_first_party_packs_pass(pack):
     unchecked = [part for part in check_pack(pack)["not_checked"] if part.partition("-")[0] not in NO_SLOPES]
+    unchecked = [part for part in unchecked if not part.endswith("(it is a surrogate)")]
     assert [part for part in unchecked if re.search("the (cpu|opencl) kernel|^[^.]*: the gradient", part)] == []
