@@ -20,10 +20,10 @@ bool every_result(const Call& call, F test) {
   return true;
 }
 
-/// For two tensors of one type. The elements count only if `a` has any.
+/// For two tensors of one type. The elements count only if `a` has any. Those on a device cannot be compared here.
 bool is_same(const Tensor& a, const Tensor& b) {
   return a.has_shape() && b.has_shape() && a.shape() == b.shape() &&
-         (a.raw() == nullptr || std::memcmp(a.raw(), b.raw(), a.bytes()) == 0);
+         (a.raw() == nullptr || (a.device() == nullptr && std::memcmp(a.raw(), b.raw(), a.bytes()) == 0));
 }
 
 }  // namespace

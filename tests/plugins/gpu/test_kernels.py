@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tenon
-from support import BUILD, Const, Op, Text, assert_close, random
+from support import BUILD, Const, Op, Text, assert_close, parse, random
 from support.training import CROSS_ENTROPY, LINEAR, samples, with_weights
 
 
@@ -185,3 +185,11 @@ def test_products_that_the_library_takes_without_copying_them(batch, device):
     dims, perm = list(a.shape), [0, 2, 1] if batch else [1, 0]
     model = f"g (float{dims} a, float{dims} b) => (float[] y) {{ t = Transpose <perm = {perm}> (a)  y = MatMul(t, b) }}"
     assert_close(Text(model, a=a, b=b).run(**device)[0], a.swapaxes(-1, -2) @ b, 1e-3)
+
+
+def test_a_size_that_is_copied_to_the_device_follows_the_input(device):
+    model = "g (float[N] x) => (float[N] y) { n = Size(x)  f = Cast <to = 1> (n)  y = Div(x, f) }"
+    session = tenon.InferenceSession(parse(model), **device)
+    for size in (3, 5, 2):
+        x = random(size)
+        assert_close(session.run(None, {"x": x})[0], x / size)
