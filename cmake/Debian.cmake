@@ -9,8 +9,9 @@ set(CPACK_DEBIAN_PACKAGE_SECTION science)
 
 # Depends is read from the binaries.
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
-# mpirun starts replicas, and the examples read the data set.
-set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "openmpi-bin, dataset-fashion-mnist")
+# mpirun starts replicas, the examples read the data set, and ImageDecoder opens the codecs.
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS
+    "openmpi-bin, dataset-fashion-mnist, libturbojpeg0, libpng16-16, libtiff6, libwebp7, libopenjp2-7")
 # What builds a pack, and what the opencl device opens.
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "cmake, g++, ocl-icd-libopencl1, opencl-icd, libclblast1")
 

@@ -20,6 +20,8 @@ const OpEntry& find_op(const Draft& draft, const std::string& type) {
     const bool is_too_new = matches.size() > 1 && draft.registry().find("", type, opset) == nullptr;
     std::erase_if(matches, [&](const std::string& name) { return (name == type) == is_too_new; });
   }
+  if (matches.size() > 1)
+    std::erase_if(matches, [](const std::string& name) { return name.starts_with("ai.onnx.preview"); });
   if (matches.empty()) fail("no pack offers the op '", type, "'", suggest(type, known));
   require(matches.size() == 1, "several domains have an op '", type, "'; write one of ", join(matches));
 

@@ -201,13 +201,14 @@ Values Emitter::settle(Node& node) {
 /// An op of another domain is expanded. A standard op whose expansion would need one stays itself.
 Values Emitter::in_standard_form(Node& node, bool can_run) {
   const OpEntry& op = *node.op;
-  const bool is_foreign = !node.domain.empty();
+  const bool is_foreign = !is_standard(node.domain);
   if (is_foreign) context_.met_foreign_op = true;
   if (!op.rules[TENON_RULE_EXPANSION] || (can_run && !is_foreign)) return fold_or_add(node);
 
   const bool met_before = std::exchange(context_.met_foreign_op, false);
   Values results = expand(node);
-  const bool stays = context_.met_foreign_op && &op == context_.registry->find("", op.op_type, INT32_MAX);
+  const bool is_newest = &op == context_.registry->find(op.domain, op.op_type, INT32_MAX);
+  const bool stays = context_.met_foreign_op && !is_foreign && is_newest;
   context_.met_foreign_op = met_before || (context_.met_foreign_op && !stays);
   if (!stays) return results;
   for (size_t i = 0; i < results.size(); ++i) {

@@ -9,6 +9,8 @@ namespace {
 
 using TypeBindings = std::vector<std::pair<const std::string*, const ir::Value*>>;
 
+std::string domain_label(const ir::Node& node) { return node.domain.empty() ? "ai.onnx" : node.domain; }
+
 bool is_variadic(const std::vector<Parameter>& parameters) {
   return !parameters.empty() && parameters.back().has(TENON_PARAM_VARIADIC);
 }
@@ -27,7 +29,8 @@ void check_attributes(const ir::Node& node) {
       if (given.is_annotation()) continue;
       std::vector<std::string> known;
       for (const AttributeSchema& other : node.op->attributes) known.push_back(other.value.name);
-      fail("it has no attribute '", given.name, "'", suggest(given.name, known));
+      fail(node.op_type, " (", domain_label(node), ", opset ", node.opset, ") has no attribute '", given.name, "'",
+           suggest(given.name, known));
     }
     if (schema->is_hint()) continue;
     require(given.type == schema->value.type, "the attribute '", given.name, "' has the type ",
@@ -146,7 +149,7 @@ std::string describe_missing_ops(const ir::Graph& graph, const Registry& registr
   std::map<std::string, int> newest;
   graph.visit([&](const ir::Node& node) {
     if (!newest.contains(node.domain)) newest[node.domain] = registry.newest_opset(node.domain);
-    const std::string domain = node.domain.empty() ? "ai.onnx" : node.domain;
+    const std::string domain = domain_label(node);
     require(newest[node.domain] == 0 || node.opset <= newest[node.domain], "the model needs opset ", node.opset, " of ",
             domain, ", and the newest that the packs know is ", newest[node.domain],
             "; upgrade Tenon or the pack, export the model again at opset ", newest[node.domain],

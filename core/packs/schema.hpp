@@ -9,6 +9,9 @@
 
 namespace tenon {
 
+/// Whether ONNX itself defines the domain, as it does ai.onnx.ml.
+inline bool is_standard(std::string_view domain) { return domain.empty() || domain.starts_with("ai.onnx."); }
+
 /// The type of an operand that came after the pack's version of the interface, or null.
 const Tensor* unknown_to(const LoadedPack& pack, const ir::Node& node);
 /// Refuses a node that has such an operand.

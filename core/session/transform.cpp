@@ -1,5 +1,6 @@
 // Models made from models: the gradient graph, and the standard form.
 #include "core/compile/differentiate.hpp"
+#include "core/packs/schema.hpp"
 #include "core/replicas/groups.hpp"
 #include "core/session/compilation.hpp"
 #include "tenon/support/text.hpp"
@@ -147,7 +148,7 @@ Model to_standard(const Model& model, const SessionOptions& options) {
   Model made = lowered.finish();
   std::set<std::string> left;
   made.ir().graph->visit([&](const ir::Node& node) {
-    if (!node.domain.empty()) left.insert(describe(node));
+    if (!is_standard(node.domain)) left.insert(describe(node));
   });
   require(left.empty(), "these have no form in standard ONNX:\n  ", join(left, "\n  "));
   return made;

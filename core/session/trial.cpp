@@ -153,7 +153,9 @@ Trial::Results Trial::run_node(size_t node, const std::vector<Tensor>& inputs, c
   if (lowered.only_checks || (!made.empty() && std::ranges::all_of(made, is_known))) return results;
 
   if (allocator) {
-    for (int i = 0; i < call.output_count; ++i) call.fixed[i] = results.outputs[i].has_shape();
+    for (int i = 0; i < call.output_count; ++i) {
+      call.fixed[i] = results.outputs[i].has_shape() && results.outputs[i].dtype() != DType::string;
+    }
     if (!call.outputs_are_empty()) call.prepare();
     call.allocator = allocator;
     for (int i = 0; i < call.output_count; ++i) {

@@ -17,6 +17,14 @@ void require_close(const std::string& name, const Tensor& got, const Tensor& wan
   }
   require(got.has_shape() && wanted.has_shape() && got.dtype() == wanted.dtype() && got.shape() == wanted.shape(), name,
           " is ", got, "; expected ", wanted);
+  if (got.dtype() == DType::string) {
+    const std::vector<std::string_view> items = got.strings();
+    const std::vector<std::string_view> expected = wanted.strings();
+    const auto [item, other] = std::ranges::mismatch(items, expected);
+    if (item != items.end())
+      fail(name, " is '", *item, "' at element ", item - items.begin(), "; expected '", *other, "'");
+    return;
+  }
   if (!floats.contains(got.dtype())) {
     const std::string_view bytes = bytes_of(got);
     const int64_t at = std::ranges::mismatch(bytes, bytes_of(wanted)).in1 - bytes.begin();

@@ -43,8 +43,12 @@ class Fenced {
   char poison_;
 };
 
+/// As in a plan, strings keep memory of their own.
+bool is_plain(const Tensor& value) { return value.has_shape() && value.dtype() != DType::string; }
+
 bool has_same_bytes(const Tensor& a, const Tensor& b) {
   if (a.is_sequence()) return std::ranges::equal(a.items(), b.items(), has_same_bytes);
+  if (a.has_shape() && a.dtype() == DType::string) return a.strings() == b.strings();
   return a.is_none() || bytes_of(a.on(nullptr)) == bytes_of(b.on(nullptr));
 }
 
@@ -61,7 +65,7 @@ class Watch {
     for (size_t i = 0; i < first.size(); ++i) check_written(i, first[i].on(nullptr), second[i].on(nullptr));
     expect(first, second, "reads memory that it has not been given or has not written, or varies from run to run");
     for (const auto& [output, input] : in_place) {
-      if (!first[output].has_shape() || first[output].bytes() != inputs_[input].bytes()) continue;
+      if (!is_plain(first[output]) || first[output].bytes() != inputs_[input].bytes()) continue;
       expect(first, run_fenced(poisons[0], {output, input}).outputs,
              text("is wrong when ", output_name(output), " takes the place of ", input_name(input),
                   ", as may_overwrite allows"));
@@ -92,7 +96,7 @@ class Watch {
     };
     std::vector<Tensor> copies = inputs_;
     for (size_t i = 0; i < copies.size(); ++i) {
-      if (node_.is_read[i]) copies[i] = copies[i].has_shape() ? fence(input_name(i), copies[i]) : copies[i].clone();
+      if (node_.is_read[i]) copies[i] = is_plain(copies[i]) ? fence(input_name(i), copies[i]) : copies[i].clone();
     }
     const auto allocate = [&](int output, const Tensor& type) {
       if (output < 0) return fence("its scratch memory", Tensor::of_type(*type.abi()));

@@ -44,7 +44,7 @@ class Cursor {
 
   /// Takes the bracket that opens a shape, and the element type before it if there is one.
   std::optional<DType> open_shape() {
-    for (const DType dtype : any_type.members()) {
+    for (const DType dtype : any_or_string.members()) {
       if (take(to_text(dtype) + "[")) return dtype;
     }
     expect("[");
@@ -163,6 +163,12 @@ Sample node_sample(const OpInfo& op, const std::string& example, DType dtype, Ra
 }  // namespace
 
 Tensor random_tensor(DType dtype, const Shape& shape, Random& random, double low, double high) {
+  if (dtype == DType::string) {
+    constexpr std::string_view words[] = {"", "a", "b", "ab a", " \u00E9B "};
+    std::vector<std::string_view> items(shape.product());
+    for (std::string_view& item : items) item = words[random() % std::size(words)];
+    return {shape, items};
+  }
   Tensor tensor(dtype, shape);
   if (!(numbers | DType::boolean).contains(dtype)) {
     // The top bit stays clear, so that an 8-bit float is a number.
@@ -185,7 +191,7 @@ std::vector<DType> types_to_try(const OpInfo& op) {
   if (picker == op.inputs.end()) return {DType::float32, DType::float64};
   TypeSet wanted = DType::float32 | DType::float64 | DType::int64;
   for (const KernelInfo& kernel : op.kernels) wanted = wanted | kernel.types;
-  const TypeSet allowed(wanted.mask & picker->types.mask & any_type.mask);
+  const TypeSet allowed(wanted.mask & picker->types.mask & any_or_string.mask);
   return (allowed.mask != 0 ? allowed : picker->types).members();
 }
 

@@ -14,6 +14,7 @@ constexpr int64_t printed_at_each_end = 3;
 std::string element_text(const Tensor& tensor, int64_t index) {
   const std::byte* element = tensor.raw() + index * size_of(tensor.dtype());
   if (tensor.dtype() == DType::boolean) return *element != std::byte{0} ? "true" : "false";
+  if (tensor.dtype() == DType::string) return text("\"", Tensor::wrap(DType::string, {}, element).strings()[0], "\"");
   char digits[32];
   if (integers.contains(tensor.dtype())) {
     std::string number;
@@ -47,6 +48,10 @@ std::string elements_text(const Tensor& tensor, int axis = 0, int64_t position =
 
 void print_value(const std::string& name, const Tensor& value) {
   if (value.is_none()) return print(name + ": none");
+  if (value.is_maps()) {
+    print_value(name + ".keys", value.keys());
+    return print_value(name, value.values());
+  }
   if (!value.is_sequence()) return print(text(name, ": ", value, "\n", elements_text(value)));
   print(text(name, ": a sequence of ", value.count()));
   for (int64_t i = 0; i < value.count(); ++i) print_value(text(name, ".", i), value.items()[i]);

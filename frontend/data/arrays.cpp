@@ -90,7 +90,10 @@ Tensors flatten(const Tensors& values) {
     require(arrays.emplace(name, array).second, "two arrays would be named '", name, "'");
   };
   for (const auto& [name, value] : values) {
-    if (value.is_sequence()) {
+    if (value.is_maps()) {
+      add(name, value.values());
+      add(name + ".keys", value.keys());
+    } else if (value.is_sequence()) {
       for (size_t i = 0; i < value.items().size(); ++i) add(text(name, ".", i), value.items()[i]);
     } else if (!value.is_none()) {
       add(name, value);
@@ -139,8 +142,8 @@ void write_arrays(const fs::path& file, const Tensors& arrays) {
   if (extension == ".safetensors") return write_safetensors(file, {flat});
   require(extension == ".npy", "cannot write ", file.string(), ": expected a name in .npz, .npy or .safetensors");
   require(flat.size() == 1, file.string(), " can hold one array, and there are ", flat.size(), "; use .npz");
-  const std::string header = npy_header(flat.begin()->second);
-  const std::string_view parts[] = {header, bytes_of(flat.begin()->second)};
+  const auto [header, elements] = npy_parts(flat.begin()->second);
+  const std::string_view parts[] = {header, bytes_of(elements)};
   write_atomically(file, parts);
 }
 

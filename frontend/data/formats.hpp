@@ -37,6 +37,7 @@ struct StoredArray {
   Shape shape;
   bool big_endian = false;
   bool column_major = false;
+  int64_t string_width = 0;  ///< if positive, each element is a string of this many of `dtype`
 };
 
 /// The one way to read an array. It shares the file's bytes if they need no change and are aligned.
@@ -51,8 +52,12 @@ Tensor inflate_array(const Inflate& inflate, DType expected);
 StoredArray parse_npy_header(std::string_view start, DType expected);
 /// Of .npy or IDX.
 StoredArray parse_header(std::string_view start, DType expected);
-/// What comes before the elements.
-std::string npy_header(const Tensor& tensor);
+/// The header of an .npy file, and the tensor whose bytes follow it.
+std::pair<std::string, Tensor> npy_parts(const Tensor& tensor);
+
+/// Between strings and their characters along a last axis: uint32 code points, or when reading also bytes.
+Tensor from_fixed_width(const Tensor& units);
+Tensor to_fixed_width(const Tensor& strings);
 
 class NpzReader {
  public:

@@ -29,16 +29,25 @@ std::string_view value_of(std::string_view header, std::string_view key) {
   return skip(header.substr(at + key.size()), "'\": ");
 }
 
+/// The 5 of "<U5" or "|S5", and 0 for any other type.
+int64_t string_width(std::string_view descr) {
+  const std::string_view code = skip(descr, "<>|=");
+  int64_t width = 0;
+  if (code.starts_with('U') || code.starts_with('S')) std::from_chars(code.begin() + 1, code.end(), width);
+  return std::max<int64_t>(width, 0);
+}
+
 DType parse_type(std::string_view descr, DType expected) {
   require(!descr.starts_with('['), "its element type is a record; expected numbers");
   const std::string_view code = skip(descr, "<>|=");
+  if (string_width(descr) > 0) return code.starts_with('U') ? DType::uint32 : DType::uint8;
   for (const auto& [known, dtype] : type_codes) {
     if (code == known) return dtype;
   }
   const bool is_raw = code == text("V", size_of(expected)) || (code == "f1" && expected == DType::float8e5m2);
   if (is_raw && expected >= DType::bfloat16) return expected;
-  require(!code.starts_with('O'), "its element type is 'object', which needs pickle; expected numbers");
-  fail("its element type '", descr, "' is not supported; expected integers, floats or bools");
+  require(!code.starts_with('O'), "its element type is 'object', which needs pickle; expected numbers, or dtype=str");
+  fail("its element type '", descr, "' is not supported; expected integers, floats, bools or strings");
 }
 
 Shape parse_shape(std::string_view rest) {
@@ -76,12 +85,18 @@ StoredArray parse_npy_header(std::string_view bytes, DType expected) {
 
   std::string_view descr = value_of(header, "descr");
   descr = descr.substr(0, descr.find_first_of("'\""));
-  return {start + length, parse_type(descr, expected), parse_shape(value_of(header, "shape")), descr.starts_with('>'),
-          value_of(header, "fortran_order").starts_with("True")};
+  return {start + length,
+          parse_type(descr, expected),
+          parse_shape(value_of(header, "shape")),
+          descr.starts_with('>'),
+          value_of(header, "fortran_order").starts_with("True"),
+          string_width(descr)};
 }
 
-std::string npy_header(const Tensor& tensor) {
-  std::string descr = text("|V", size_of(tensor.dtype()));
+std::pair<std::string, Tensor> npy_parts(const Tensor& tensor) {
+  const bool has_strings = tensor.dtype() == DType::string;
+  const Tensor elements = has_strings ? to_fixed_width(tensor) : tensor;
+  std::string descr = has_strings ? text("<U", elements.shape()[-1]) : text("|V", size_of(tensor.dtype()));
   for (const auto& [code, dtype] : type_codes) {
     if (dtype == tensor.dtype()) descr = text(size_of(dtype) == 1 ? "|" : "<", code);
   }
@@ -90,7 +105,7 @@ std::string npy_header(const Tensor& tensor) {
   const size_t length = round_up(10 + dict.size() + 1, header_alignment) - 10;
   dict.resize(length - 1, ' ');
   const char version_and_length[] = {1, 0, static_cast<char>(length & 0xff), static_cast<char>(length >> 8)};
-  return text(magic, std::string_view(version_and_length, 4), dict, "\n");
+  return {text(magic, std::string_view(version_and_length, 4), dict, "\n"), elements};
 }
 
 NpzReader::NpzReader(Bytes file) : file_(std::move(file)) {
@@ -140,10 +155,10 @@ void write_npz(const std::filesystem::path& file, const Tensors& arrays) {
   const auto check = [&](bool ok) {
     if (!ok) fail("cannot write ", file.string(), ": ", std::string(zip_strerror(archive.get())));
   };
-  std::vector<std::string> headers;
-  headers.reserve(arrays.size());
-  for (const auto& [name, tensor] : arrays) {
-    std::string& header = headers.emplace_back(npy_header(tensor));
+  std::vector<std::pair<std::string, Tensor>> kept;
+  kept.reserve(arrays.size());
+  for (const auto& [name, array] : arrays) {
+    auto& [header, tensor] = kept.emplace_back(npy_parts(array));
     const zip_buffer_fragment_t parts[] = {{reinterpret_cast<uint8_t*>(header.data()), header.size()},
                                            {reinterpret_cast<uint8_t*>(tensor.raw()), tensor.bytes()}};
     zip_source_t* source = zip_source_buffer_fragment(archive.get(), parts, tensor.count() == 0 ? 1 : 2, 0);

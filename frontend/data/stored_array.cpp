@@ -44,7 +44,7 @@ Tensor from_column_major(const Tensor& stored) {
 }  // namespace
 
 int64_t StoredArray::end() const {
-  Dim bytes = size_of(dtype);
+  Dim bytes = Dim(size_of(dtype)) * std::max<int64_t>(string_width, 1);
   for (const int64_t size : shape) {
     require(size >= 0, "its shape ", shape, " has a negative size");
     bytes = bytes * size;
@@ -57,7 +57,12 @@ StoredArray parse_header(std::string_view start, DType expected) {
 }
 
 Tensor array_in(const Bytes& file, const StoredArray& stored) {
-  const auto& [offset, dtype, shape, big_endian, column_major] = stored;
+  const auto& [offset, dtype, shape, big_endian, column_major, string_width] = stored;
+  if (string_width > 0) {
+    const Tensor strings =
+        from_fixed_width(array_in(file, {offset, dtype, Shape(shape).append({string_width}), big_endian}));
+    return column_major ? from_column_major(strings).owned() : strings;
+  }
   require(stored.end() <= std::ssize(file.view), "it is cut short: ", dtype, shape, " ends at byte ", stored.end(),
           ", and ", file.view.size(), " are there");
   const std::string_view data = file.view.substr(offset, stored.end() - offset);

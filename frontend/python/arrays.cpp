@@ -9,36 +9,14 @@
 namespace tenon::python {
 namespace {
 
+// clang-format off
 /// By DType. NumPy lacks those from bfloat16 on, and ml_dtypes has them.
-constexpr std::array<const char*, dtype_count> dtype_names = {nullptr,
-                                                              "float32",
-                                                              "uint8",
-                                                              "int8",
-                                                              "uint16",
-                                                              "int16",
-                                                              "int32",
-                                                              "int64",
-                                                              nullptr,
-                                                              "bool",
-                                                              "float16",
-                                                              "float64",
-                                                              "uint32",
-                                                              "uint64",
-                                                              "complex64",
-                                                              "complex128",
-                                                              "bfloat16",
-                                                              "float8_e4m3fn",
-                                                              "float8_e4m3fnuz",
-                                                              "float8_e5m2",
-                                                              "float8_e5m2fnuz",
-                                                              "uint4",
-                                                              "int4",
-                                                              "float4_e2m1fn",
-                                                              "float8_e8m0fnu",
-                                                              "uint2",
-                                                              "int2",
-                                                              "float6_e2m3fn",
-                                                              "float6_e3m2fn"};
+constexpr std::array<const char*, dtype_count> dtype_names = {
+    nullptr, "float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "object", "bool", "float16", "float64",
+    "uint32", "uint64", "complex64", "complex128", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2",
+    "float8_e5m2fnuz", "uint4", "int4", "float4_e2m1fn", "float8_e8m0fnu", "uint2", "int2", "float6_e2m3fn",
+    "float6_e3m2fn"};
+// clang-format on
 
 /// Those looked up so far. They are never released.
 std::array<PyArray_Descr*, dtype_count> descriptors = {};
@@ -64,6 +42,8 @@ PyArray_Descr* descriptor_of(DType dtype) {
 }
 
 DType element_type(nb::handle array, std::string_view name) {
+  if (std::string_view("OUST").find(PyArray_DESCR(as_array(array))->kind) != std::string_view::npos)
+    return DType::string;
   const auto known = std::ranges::find(descriptors, PyArray_DESCR(as_array(array)));
   if (known != descriptors.end()) return static_cast<DType>(known - descriptors.begin());
   const auto dtype_name = nb::cast<std::string>(array.attr("dtype").attr("name"));
@@ -83,6 +63,54 @@ nb::object make_array(nb::handle value, std::string_view name) {
   }
 }
 
+/// Bytes that are not UTF-8 make the round trip as surrogates, as in file names.
+nb::object to_str(std::string_view chars) {
+  return checked(PyUnicode_DecodeUTF8(chars.data(), std::ssize(chars), "surrogateescape"));
+}
+
+nb::object to_object_array(const Tensor& strings) {
+  const auto* sizes = reinterpret_cast<const npy_intp*>(strings.shape().begin());
+  nb::object array = checked(PyArray_Empty(strings.rank(), sizes, descriptor_of(DType::string), 0));
+  auto* element = static_cast<PyObject**>(PyArray_DATA(as_array(array)));
+  for (const std::string_view item : strings.strings())
+    Py_XDECREF(std::exchange(*element++, to_str(item).release().ptr()));
+  return array;
+}
+
+/// Copies an array, or nested lists, of str or bytes.
+Tensor from_object_array(nb::handle value, std::string_view name) {
+  const nb::object array =
+      checked(PyArray_FromAny(value.ptr(), descriptor_of(DType::string), 0, max_rank, NPY_ARRAY_IN_ARRAY, nullptr));
+  const auto* elements = static_cast<PyObject**>(PyArray_DATA(as_array(array)));
+  std::vector<std::string> items;
+  for (const nb::handle item : std::span(elements, PyArray_SIZE(as_array(array)))) {
+    const bool is_str = PyUnicode_Check(item.ptr());
+    if (!is_str && !PyBytes_Check(item.ptr())) {
+      fail("'", name, "' holds an object of type ", std::string(nb::inst_name(item).c_str()),
+           "; expected numbers, or only strings");
+    }
+    const auto bytes = nb::borrow<nb::bytes>(
+        is_str ? checked(PyUnicode_AsEncodedString(item.ptr(), "utf-8", "surrogateescape")) : nb::borrow(item));
+    items.emplace_back(bytes.c_str(), bytes.size());
+  }
+  const npy_intp* sizes = PyArray_DIMS(as_array(array));
+  return {Shape(sizes, sizes + PyArray_NDIM(as_array(array))), items};
+}
+
+/// A list of dicts.
+nb::object to_dicts(const Tensor& maps) {
+  const nb::list keys(to_python(maps.keys()).attr("tolist")());
+  const std::vector<double> values = maps.values().to_vector<double>();
+  auto value = values.begin();
+  nb::list dicts;
+  for (int64_t row = 0; row < maps.count(); ++row) {
+    nb::dict dict;
+    for (const nb::handle key : keys) dict[key] = *value++;
+    dicts.append(dict);
+  }
+  return dicts;
+}
+
 bool is_list(nb::handle value) { return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()); }
 
 }  // namespace
@@ -98,11 +126,13 @@ nb::object to_numpy(DType dtype) { return nb::steal(reinterpret_cast<PyObject*>(
 
 nb::object to_python(const Tensor& tensor) {
   if (tensor.is_none()) return nb::none();
+  if (tensor.is_maps()) return to_dicts(tensor);
   if (tensor.is_sequence()) {
     nb::list items;
     for (const Tensor& item : tensor.items()) items.append(to_python(item));
     return items;
   }
+  if (tensor.dtype() == DType::string) return to_object_array(tensor);
   if (!tensor.owner() && tensor.count() > 0) return to_python(tensor.clone());
   static_assert(sizeof(npy_intp) == sizeof(int64_t));
   const auto* sizes = reinterpret_cast<const npy_intp*>(tensor.shape().begin());
@@ -122,8 +152,10 @@ nb::dict to_python(const Tensors& tensors) {
 
 Tensor Borrower::borrow_array(nb::handle value, std::string_view name, DType expected) {
   const bool is_array = PyArray_Check(value.ptr());
+  if (!is_array && expected == DType::string) return from_object_array(value, name);
   nb::object array = is_array ? nb::borrow(value) : make_array(value, name);
   const DType dtype = element_type(array, name);
+  if (dtype == DType::string) return from_object_array(array, name);
   if (!PyArray_ISCARRAY_RO(as_array(array)) || descriptors[static_cast<size_t>(dtype)] == nullptr) {
     array = checked(PyArray_FromArray(as_array(array), descriptor_of(dtype), NPY_ARRAY_IN_ARRAY));
   }

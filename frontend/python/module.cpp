@@ -61,6 +61,8 @@ std::string onnx_type(const ValueInfo& value) {
   const DType dtype = value.type.dtype();
   std::string type = dtype == DType::float32 ? "float" : dtype == DType::float64 ? "double" : to_text(dtype);
   type = text("tensor(", type, ")");
+  const bool has_string_keys = (value.type.abi()->flags & TENON_HAS_STRING_KEYS) != 0;
+  if (value.type.is_maps()) type = text("map(", has_string_keys ? "string," : "int64,", type, ")");
   if (value.type.is_sequence()) type = text("seq(", type, ")");
   return value.type.is_optional() ? text("optional(", type, ")") : type;
 }

@@ -80,7 +80,7 @@ TENON_OPS(pack) {
   pack.op("If", 1)
       .doc("Runs one of two graphs.")
       .input("cond", DType::boolean)
-      .output("outputs", any_type, param::variadic | param::any_kind)
+      .output("outputs", any_or_string, param::variadic | param::any_kind)
       .required<Body>("then_branch")
       .required<Body>("else_branch")
       .simplify(inline_known_branch)

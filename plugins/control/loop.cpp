@@ -344,8 +344,8 @@ void loop_second_gradient(Gradient& g) {
 Op loop_schema(const Op& op) {
   return op.input("M", DType::int64, param::optional)
       .input("cond", DType::boolean, param::optional)
-      .input("v_initial", any_type, param::optional | param::variadic | param::any_kind)
-      .output("v_final_and_scan_outputs", any_type, param::variadic | param::any_kind)
+      .input("v_initial", any_or_string, param::optional | param::variadic | param::any_kind)
+      .output("v_final_and_scan_outputs", any_or_string, param::variadic | param::any_kind)
       .required<Body>("body");
 }
 
@@ -365,7 +365,7 @@ TENON_OPS(pack) {
       .doc("Runs a graph at most M times, while its condition holds.")
       .shape(infer_loop)
       .gradient(loop_gradient)
-      .kernel(any_type, prepare_loop)
+      .kernel(any_or_string, prepare_loop)
       .example(
           "[]{3}, []{1}, [4] -> 2 <body = b (int64 i, bool c, float[4] x) "
           "=> (bool d, float[4] y, float[4] z) { d = Identity(c)  y = Sin(x)  z = Exp(x) }>");
@@ -375,7 +375,7 @@ TENON_OPS(pack) {
       .required<Body>("backward")
       .shape(infer_loop_grad)
       .gradient(loop_second_gradient)
-      .kernel(any_type, prepare_loop_grad);
+      .kernel(any_or_string, prepare_loop_grad);
 }
 
 }  // namespace tenon

@@ -129,8 +129,8 @@ Values expand_sequence_map(Rule& r) {
 }
 
 Op scan_schema(const Op& op) {
-  return op.input("initial_state_and_scan_inputs", any_type, param::variadic)
-      .output("final_state_and_scan_outputs", any_type, param::variadic)
+  return op.input("initial_state_and_scan_inputs", any_or_string, param::variadic)
+      .output("final_state_and_scan_outputs", any_or_string, param::variadic)
       .required<Body>("body")
       .required<int64_t>("num_scan_inputs");
 }
@@ -159,9 +159,9 @@ TENON_OPS(pack) {
 
   pack.op("SequenceMap", 17)
       .doc("Runs a graph on each item of one or more sequences.")
-      .input("input_sequence", any_type, param::sequence)
-      .input("additional_inputs", any_type, param::optional | param::variadic | param::any_kind)
-      .output("out_sequence", any_type, param::variadic | param::sequence)
+      .input("input_sequence", any_or_string, param::sequence)
+      .input("additional_inputs", any_or_string, param::optional | param::variadic | param::any_kind)
+      .output("out_sequence", any_or_string, param::variadic | param::sequence)
       .required<Body>("body")
       .expansion(expand_sequence_map)
       .example("[4] <body = b (float[4] x) => (float[4] y) { y = Sin(x) }>");

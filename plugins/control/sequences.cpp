@@ -218,7 +218,7 @@ void pass_gradient(Gradient& g) { g.set(0, g.output_grad(0)); }
 
 void infer_scalar(Infer& c) { c.set(0, {}); }
 
-Op of_sequence(const Op& op) { return op.type("T", any_type).input("input_sequence", "T", param::sequence); }
+Op of_sequence(const Op& op) { return op.type("T", any_or_string).input("input_sequence", "T", param::sequence); }
 Op to_sequence(const Op& op) { return op.output("output_sequence", "T", param::sequence); }
 
 }  // namespace
@@ -226,7 +226,7 @@ Op to_sequence(const Op& op) { return op.output("output_sequence", "T", param::s
 Type either(const Type& a, const Type& b, const std::string& what) {
   require(a.dtype == b.dtype, what, " may be ", a.dtype, " or ", b.dtype, ", but must have one type");
   require(a.sequence == b.sequence, what, " may be a tensor or a sequence, but must have one type");
-  Type common{a.dtype, std::nullopt, a.sequence, a.optional || b.optional};
+  Type common{a.dtype, std::nullopt, a.sequence, a.optional || b.optional, a.keys};
   if (has_no_items(a) || has_no_items(b)) {
     common.dims = has_no_items(a) ? b.dims : a.dims;
     return common;
@@ -299,20 +299,20 @@ void join_tensors(const std::vector<TensorView>& parts, int64_t axis, bool new_a
 TENON_OPS(pack) {
   to_sequence(pack.op("SequenceEmpty", 11))
       .doc("A sequence of no tensors.")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .attribute("dtype", DType::float32)
       .shape([](Infer& c) {
         c.set_type(0, as_sequence({c.attribute<DType>("dtype"), no_items()}));
       })
-      .kernel(any_type, run_construct);
+      .kernel(any_or_string, run_construct);
 
   to_sequence(pack.op("SequenceConstruct", 11))
       .doc("The sequence of its inputs.")
       .input("inputs", "T", param::variadic)
-      .type("T", any_type)
+      .type("T", any_or_string)
       .shape(infer_construct)
       .gradient(construct_gradient)
-      .kernel(any_type, run_construct);
+      .kernel(any_or_string, run_construct);
 
   of_sequence(pack.op("SequenceAt", 11))
       .doc("The tensor at a position.")
@@ -320,7 +320,7 @@ TENON_OPS(pack) {
       .output("tensor", "T")
       .shape(infer_at)
       .gradient(at_gradient)
-      .kernel(any_type,
+      .kernel(any_or_string,
               [](Call& call) { call.set_output(0, call.input(0).item(position(call, 1, call.input(0).count()))); });
 
   to_sequence(of_sequence(pack.op("SequenceInsert", 11)))
@@ -329,31 +329,31 @@ TENON_OPS(pack) {
       .input("position", index_types, param::optional)
       .shape(infer_insert)
       .gradient(insert_gradient)
-      .kernel(any_type, run_insert);
+      .kernel(any_or_string, run_insert);
 
   to_sequence(of_sequence(pack.op("SequenceErase", 11)))
       .doc("Removes the tensor at a position, or the last.")
       .input("position", index_types, param::optional)
       .shape(like_first)
       .gradient(erase_gradient)
-      .kernel(any_type, run_erase);
+      .kernel(any_or_string, run_erase);
 
   of_sequence(pack.op("SequenceLength", 11))
       .doc("The number of tensors.")
       .output("length", DType::int64)
       .shape(infer_scalar)
-      .kernel(any_type, [](Call& call) { *call.out<int64_t>(0) = call.input(0).count(); });
+      .kernel(any_or_string, [](Call& call) { *call.out<int64_t>(0) = call.input(0).count(); });
 
   to_sequence(pack.op("SplitToSequence", 11))
       .doc("Cuts a tensor along an axis into parts of the given sizes, by default 1.")
       .input("input", "T")
       .input("split", index_types, param::optional)
-      .type("T", any_type)
+      .type("T", any_or_string)
       .attribute("axis", 0)
       .attribute("keepdims", 1)
       .shape(infer_split)
       .gradient(split_gradient)
-      .kernel(any_type, run_split)
+      .kernel(any_or_string, run_split)
       .example(
           "(float[3, 2] x) => (float[1, 2] y) <int64 last = {-1}> { s = SplitToSequence(x)  "
           "y = SequenceAt(s, last) }");
@@ -365,7 +365,7 @@ TENON_OPS(pack) {
       .attribute("new_axis", 0)
       .shape(infer_concat)
       .gradient(concat_gradient)
-      .kernel(any_type, run_concat)
+      .kernel(any_or_string, run_concat)
       .example(
           "(float[3] a, float[3] b) => (float[6] y) <int64 first = {0}> { s = SequenceConstruct(a, b)  "
           "t = SequenceInsert(s, a)  u = SequenceErase(t, first)  y = ConcatFromSequence <axis = 0> (u) }");
@@ -386,17 +386,17 @@ TENON_OPS(pack) {
       .role("sequence_zeros_like")
       .shape(like_first)
       .gradient(zero_gradient)
-      .kernel(any_type, run_zeros_like);
+      .kernel(any_or_string, run_zeros_like);
 
   pack.op("Optional", 15)
       .doc("An optional that holds the input, or nothing.")
       .input("input", "V", param::optional | param::any_kind)
       .output("output", "V", param::any_kind)
-      .type("V", any_type)
+      .type("V", any_or_string)
       .optional<Type>("type")
       .shape(infer_optional)
       .gradient(pass_gradient)
-      .kernel(any_type, run_optional)
+      .kernel(any_or_string, run_optional)
       .example(
           "(float[3] x) => (bool has, float[3] y) { o = Optional(x)  has = OptionalHasElement(o)  "
           "y = OptionalGetElement(o) }");
@@ -405,19 +405,19 @@ TENON_OPS(pack) {
       .doc("What an optional holds, which must be something.")
       .input("input", "V", param::any_kind)
       .output("output", "V", param::any_kind)
-      .type("V", any_type)
+      .type("V", any_or_string)
       .shape(infer_get_element)
       .gradient(pass_gradient)
-      .kernel(any_type, run_get_element);
+      .kernel(any_or_string, run_get_element);
 
   pack.op("OptionalHasElement", 15)
       .doc("Whether the input is present and holds something.")
       .input("input", "V", param::optional | param::any_kind)
       .output("output", DType::boolean)
-      .type("V", any_type)
+      .type("V", any_or_string)
       .simplify(settle_has_element)
       .shape(infer_scalar)
-      .kernel(any_type, [](Call& call) { *call.out<bool>(0) = !call.input(0).is_none(); });
+      .kernel(any_or_string, [](Call& call) { *call.out<bool>(0) = !call.input(0).is_none(); });
 }
 
 }  // namespace tenon

@@ -38,7 +38,7 @@ endif()
 # This code only plans and launches work, so a quick build is worth more than the last of the optimizer.
 string(REPLACE "-O2" "-O1" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 file(GLOB op_sources CONFIGURE_DEPENDS ops/*.cpp)
-gpu_objects(tenon_gpu_programs programs.cpp library.cpp)
+gpu_objects(tenon_gpu_programs programs.cpp)
 gpu_objects(tenon_gpu_ops stream.cpp launch.cpp ${op_sources})
 
 if(OPENCL_HEADERS AND CLBLAST_HEADERS)

@@ -134,6 +134,7 @@ void scatter_gradient(Gradient& g, const Scatter& node) {
 Values widen_for_combining(Rule& r) {
   const DType dtype = r.input(0).dtype();
   if (combinable_types.contains(dtype) || reduction_of(r) == Combine::replace) return {};
+  require(dtype != DType::string, "strings can be replaced, but not combined");
   const DType wide = (floats | small_floats).contains(dtype) ? DType::float32 : DType::int64;
   const Values inputs = {cast(r.input(0), wide), r.input(1), r.input(2) ? cast(r.input(2), wide) : Value()};
   return cast(emit(r.domain().empty() ? text(r.op_type()) : text(r.domain(), ".", r.op_type()), inputs, r.attributes()),

@@ -124,17 +124,17 @@ TENON_OPS(pack) {
       .input("data", "T", param::moved)
       .input("indices", index_types)
       .output("output", "T")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .attribute("axis", 0)
       .shape([](Infer& c) { c.set(0, gathered_dims(c, c.input(0))); })
       .gradient(gather_gradient)
-      .kernel(any_type, prepare_gather);
+      .kernel(any_or_string, prepare_gather);
 
   pack.op("ai.tenon", "GatherGrad", 1)
       .doc("Zeros in the shape of data, plus each slice of dY where Gather would take it from.")
       .input("dY", "T")
       .input("indices", index_types)
-      .input("data", any_type, param::shape_only)
+      .input("data", any_or_string, param::shape_only)
       .output("dX", "T")
       .type("T", floats)
       .attribute("axis", 0)
@@ -149,12 +149,12 @@ TENON_OPS(pack) {
       .input("update", "T")
       .input("write_indices", DType::int64, param::optional)
       .output("present_cache", "T")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .attribute("axis", -2)
       .choice("mode", {"linear", "circular"})
       .shape(infer_tensor_scatter)
       .expansion(expand_tensor_scatter)
-      .kernel(any_type, prepare_tensor_scatter);
+      .kernel(any_or_string, prepare_tensor_scatter);
 }
 
 }  // namespace tenon

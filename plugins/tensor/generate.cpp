@@ -20,7 +20,12 @@ Values expand_constant(Rule& r) {
   if (r.has_attribute("value_int"))
     given.push_back(constant(DType::int64, {}, Ints{r.attribute<int64_t>("value_int")}));
   if (r.has_attribute("value_ints")) given.push_back(ints(r.attribute<Ints>("value_ints")));
-  require(!r.has_attribute("value_string") && !r.has_attribute("value_strings"), "strings are not supported");
+  if (r.has_attribute("value_string"))
+    given.push_back(constant(Handle::strings({}, Strings{r.attribute<std::string>("value_string")})));
+  if (r.has_attribute("value_strings")) {
+    const auto items = r.attribute<Strings>("value_strings");
+    given.push_back(constant(Handle::strings({std::ssize(items)}, items)));
+  }
   require(given.size() == 1, "exactly one attribute must give the value, but ", given.size(), " do");
   return given;
 }
@@ -104,7 +109,7 @@ TENON_OPS(pack) {
   pack.op("Constant", 1)
       .role("constant")
       .doc("The value that one of its attributes gives.")
-      .output("output", any_type)
+      .output("output", any_or_string)
       .optional<TensorView>("value")
       .optional<TensorView>("sparse_value")
       .optional<float>("value_float")
@@ -138,6 +143,7 @@ TENON_OPS(pack) {
       .input("delta", "T", param::setting)
       .output("output", "T")
       .type("T", floats | DType::int16 | index_types)
+      .attribute("stash_type", DType::float32)  // each element is computed in float64, whatever this says
       .shape(infer_range)
       .gradient(range_gradient)
       .kernel<float, double, int16_t, int32_t, int64_t>([](Call& call, auto zero) { run_range<decltype(zero)>(call); })
@@ -145,7 +151,7 @@ TENON_OPS(pack) {
 
   pack.op("EyeLike", 9)
       .doc("A matrix of the input's shape, with ones on diagonal k and zeros elsewhere.")
-      .input("input", any_type, param::shape_only)
+      .input("input", any_or_string, param::shape_only)
       .output("output", numbers | DType::boolean)
       .optional<DType>("dtype")
       .attribute("k", 0)
@@ -166,7 +172,7 @@ TENON_OPS(pack) {
       .input("depth", numbers, param::setting)
       .input("values", "T", param::setting)
       .output("output", "T")
-      .type("T", numbers | DType::boolean)
+      .type("T", any_or_string)
       .attribute("axis", -1)
       .expansion(expand_one_hot)
       .example("int64[2, 3] in 0..3, int64[]{4}, [2]");

@@ -167,11 +167,11 @@ TENON_OPS(pack) {
       .input("constant_value", "T", param::optional | param::setting)
       .input("axes", index_types, param::optional)
       .output("output", "T")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .choice("mode", {"constant", "reflect", "edge", "wrap"})
       .shape(infer_pad)
       .gradient(pad_gradient)
-      .kernel(any_type, prepare_pad)
+      .kernel(any_or_string, prepare_pad)
       .example("[2, 3], [4]{1, 0, 0, 2}, []")
       .example(R"([3, 4], [4]{1, 0, -1, 2} <mode = "reflect">)");
 
@@ -180,7 +180,7 @@ TENON_OPS(pack) {
       .input("input_data", "T")
       .input("shape", index_types)
       .output("output_data", "T")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .optional<Ints>("axes")
       .expansion(expand_center_crop_pad);
 }

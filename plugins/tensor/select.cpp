@@ -66,8 +66,19 @@ void unique_gradient(Gradient& g) {
   g.set(0, reshape(gather_grad(g.output_grad(0), firsts, x, axis), shape_of(g.input(0))));
 }
 
+/// For each string, how many are before it in the order of their bytes.
+Ints string_ranks(TensorView x) {
+  std::vector<std::string_view> sorted(x.count());
+  for (int64_t i = 0; i < x.count(); ++i) sorted[i] = x.string(i);
+  std::ranges::sort(sorted);
+  Ints ranks(x.count());
+  for (int64_t i = 0; i < x.count(); ++i) ranks[i] = std::ranges::lower_bound(sorted, x.string(i)) - sorted.begin();
+  return ranks;
+}
+
 /// Integers that are ordered as the elements are. The two zeros are equal, and so are all NaNs, which come last.
 Ints ordering_keys(TensorView x) {
+  if (x.dtype() == DType::string) return string_ranks(x);
   if (!floats.contains(x.dtype())) {
     Ints keys = x.ints();
     for (int64_t& key : keys) key ^= x.dtype() == DType::uint64 ? INT64_MIN : 0;
@@ -148,7 +159,7 @@ TENON_OPS(pack) {
       .input("input", "T")
       .input("condition", DType::boolean)
       .output("output", "T")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .optional<int64_t>("axis")
       .expansion(expand_compress);
 
@@ -159,12 +170,12 @@ TENON_OPS(pack) {
       .output("indices", DType::int64, param::optional)
       .output("inverse_indices", DType::int64, param::optional)
       .output("counts", DType::int64, param::optional)
-      .type("T", numbers | DType::boolean)
+      .type("T", numbers | DType::boolean | DType::string)
       .optional<int64_t>("axis")
       .attribute("sorted", 1)
       .shape(infer_unique)
       .gradient(unique_gradient)
-      .kernel(numbers | DType::boolean, run_unique)
+      .kernel(numbers | DType::boolean | DType::string, run_unique)
       .example("[3, 4] -> 4");
 }
 

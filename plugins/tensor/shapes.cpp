@@ -128,10 +128,10 @@ void infer_unsqueeze(Infer& c) {
 
 /// Completes an op whose output is its first input under another shape.
 Op reshapes(const Op& op, void (*infer)(Infer&)) {
-  return op.type("T", any_type)
+  return op.type("T", any_or_string)
       .shape(infer)
       .gradient([](Gradient& g) { g.set(0, reshape(g.output_grad(0), shape_of(g.input(0)))); })
-      .kernel(any_type, view_input);
+      .kernel(any_or_string, view_input);
 }
 
 Values axes_as_input(Rule& r) {
@@ -148,7 +148,7 @@ TENON_OPS(pack) {
       .doc("Gives its input.")
       .input("input", "V", param::any_kind)
       .output("output", "V", param::any_kind)
-      .type("V", any_type)
+      .type("V", any_or_string)
       .traits(trait::identity)
       .simplify(pass_through)
       .expansion(pass_through);
@@ -157,19 +157,19 @@ TENON_OPS(pack) {
       .doc("The sizes of axes [start, end).")
       .input("data", "T", param::shape_only)
       .output("shape", DType::int64)
-      .type("T", any_type)
+      .type("T", any_or_string)
       .attribute("start", 0)
       .optional<int64_t>("end")
       .shape(infer_shape)
-      .kernel(any_type, run_shape);
+      .kernel(any_or_string, run_shape);
 
   pack.op("Size", 1)
       .doc("The number of elements.")
       .input("data", "T", param::shape_only)
       .output("size", DType::int64)
-      .type("T", any_type)
+      .type("T", any_or_string)
       .shape(infer_size)
-      .kernel(any_type, [](Call& call) { *call.out<int64_t>(0) = call.input(0).count(); });
+      .kernel(any_or_string, [](Call& call) { *call.out<int64_t>(0) = call.input(0).count(); });
 
   reshapes(pack.op("Reshape", 5)
                .doc("The same elements in another shape, where -1 is inferred and 0 keeps a size unless allowzero.")
@@ -193,7 +193,7 @@ TENON_OPS(pack) {
       .doc(squeeze_doc)
       .input("data", "T")
       .output("squeezed", "T")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .optional<Ints>("axes")
       .expansion(axes_as_input);
   reshapes(pack.op("Squeeze", 13)
@@ -208,7 +208,7 @@ TENON_OPS(pack) {
       .doc(unsqueeze_doc)
       .input("data", "T")
       .output("expanded", "T")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .required<Ints>("axes")
       .expansion(axes_as_input)
       .example("[2, 3] <axes = [1]>");

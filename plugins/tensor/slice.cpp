@@ -241,7 +241,7 @@ Values split_as_input(Rule& r) {
 }
 
 Op slice_inputs(const Op& op, uint32_t data_flags) {
-  return op.type("T", any_type)
+  return op.type("T", any_or_string)
       .type("Tind", index_types)
       .input("data", "T", data_flags)
       .input("starts", "Tind")
@@ -273,7 +273,7 @@ TENON_OPS(pack) {
       .doc("Takes positions [start, end) of each given axis.")
       .input("data", "T")
       .output("output", "T")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .required<Ints>("starts")
       .required<Ints>("ends")
       .optional<Ints>("axes")
@@ -284,7 +284,7 @@ TENON_OPS(pack) {
       .output("output", "T")
       .shape(infer_slice)
       .gradient(slice_gradient)
-      .kernel(any_type, prepare_slice)
+      .kernel(any_or_string, prepare_slice)
       .example("[4, 7], [2]{1, 6}, [2]{3, 0}, [2]{0, 1}, [2]{1, -2}")
       .example("[4, 7], [1]{0}, [1]{4}");
 
@@ -297,19 +297,19 @@ TENON_OPS(pack) {
         c.expect(5, "dY", sliced_dims(c));
       })
       .expansion(expand_slice_grad)
-      .kernel(any_type, prepare_slice_grad);
+      .kernel(any_or_string, prepare_slice_grad);
 
   pack.op("Concat", 4)
       .doc("Joins tensors along an axis.")
       .role("concat")
       .input("inputs", "T", param::variadic | param::moved)
       .output("concat_result", "T")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .required<int64_t>("axis")
       .simplify([](Rule& r) { return r.input_count() == 1 ? r.inputs() : Values(); })
       .shape(infer_concat)
       .gradient(concat_gradient)
-      .kernel(any_type, prepare_concat)
+      .kernel(any_or_string, prepare_concat)
       .example("[2, 3], [2, 5] <axis = 1>")
       .example("[2, 8], [3, 8] <axis = 0>");
 
@@ -318,7 +318,7 @@ TENON_OPS(pack) {
       .doc(split_doc)
       .input("input", "T")
       .output("outputs", "T", param::variadic)
-      .type("T", any_type)
+      .type("T", any_or_string)
       .attribute("axis", 0)
       .optional<Ints>("split")
       .expansion(split_as_input);
@@ -327,12 +327,12 @@ TENON_OPS(pack) {
       .input("input", "T")
       .input("split", DType::int64, param::optional)
       .output("outputs", "T", param::variadic)
-      .type("T", any_type)
+      .type("T", any_or_string)
       .attribute("axis", 0)
       .optional<int64_t>("num_outputs")
       .shape(infer_split)
       .gradient(split_gradient)
-      .kernel(any_type, prepare_split);
+      .kernel(any_or_string, prepare_split);
 }
 
 }  // namespace tenon

@@ -26,6 +26,21 @@ TEST(Tensor, ConvertsIntegersOnlyIfEveryValueFits) {
   EXPECT_THROW(Tensor({1}, std::vector{1.0F}).converted(DType::int64), Error);
 }
 
+TEST(Tensor, KeepsItsOwnStrings) {
+  const Tensor tail = Tensor({3}, std::vector<std::string>{"a", std::string(50, 'b'), ""}).view(DType::string, {2}, 8);
+  EXPECT_EQ(tail.owned().raw(), tail.raw());
+  EXPECT_EQ(tail.clone().strings().size(), 2);
+  EXPECT_EQ(tail.strings()[0], std::string(50, 'b'));
+
+  std::string chars = "borrowed";
+  const TenonString record{chars.data(), chars.size()};
+  const Tensor borrowing(DType::string, {2});
+  *reinterpret_cast<const TenonString**>(borrowing.raw()) = &record;
+  const Tensor kept = borrowing.owned();
+  chars[0] = 'x';
+  EXPECT_EQ(kept.strings(), (std::vector<std::string_view>{"borrowed", ""}));
+}
+
 TEST(Float16, HasTheValueThatItsBitsDefine) {
   for (uint32_t bits = 0; bits < 0x7C00; ++bits) {
     const int exponent = static_cast<int>(bits >> 10);

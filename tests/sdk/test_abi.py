@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -69,6 +70,26 @@ def test_a_pack_of_version_1_0(tmp_path):
     np.testing.assert_allclose(case.gradients(dy)[0], 3 * dy)
     Op("com.v1.Shift", 1.0, options={"plugins": [pack]}).refuses("Shift", "pack v1", "x is a scalar")
     assert check_pack(pack)["not_checked"] == []
+
+
+def test_a_pack_of_version_1_0_meets_no_later_type(tmp_path):
+    source = tmp_path / "pack.cpp"
+    source.write_text("""#include <tenon/pack.hpp>
+    TENON_OPS(pack) {
+      using namespace tenon;
+      const TypeSet all(~uint64_t{0});
+      pack.op("com.acme", "Same", 1).type("T", all).input("x", "T").output("y", "T").shape(like_input)
+          .kernel(all, view_input);
+      pack.extend("", "Transpose", 26).kernel(all, Run([](Call&) { fail("the kernel was called"); }));
+      pack.rewrite("watch", "Size", Stage::simplify, [](Rule&) -> Values { fail("the rewrite was called"); });
+    }""")
+    options = {"plugins": [compile_pack(tmp_path, "g++", source)]}
+    Op("com.acme.Same", [1], options=options).check([1])
+    Op("Transpose", [[1, 2]], options=options).refuses("the kernel was called")
+    for x in (np.array([["a", "b"]], object), np.ones((1, 2), ml_dtypes.float6_e2m3fn)):
+        Op("com.acme.Same", x, options=options).refuses("pack acme is for version 1.0")
+        Op("Transpose", x, options=options).check(x.T)
+        Op("Size", x, options=options).check(2)
 
 
 @pytest.mark.parametrize("compiler", [["clang++"], ["g++", "-D_GLIBCXX_USE_CXX11_ABI=0"]], ids=" ".join)

@@ -10,9 +10,9 @@
     y, dx = Op("Relu", x).run()[0], Op("Relu", x).gradients(dy)[0]
     Text("g (float[N, 3] x) => (float[N, 3] y) { y = Relu(x) }", x=x).check(x.clip(0))
 
-A list of arrays is a sequence; other lists and Python's numbers become int64, float32 or bool arrays. The gradient is
-checked in float64 against central differences, and then in the inputs' own types against the float64 one. So is
-the gradient of that gradient, in float64 and along one direction.
+A list of arrays is a sequence; other lists and Python's numbers become int64, float32 or bool arrays, and strings
+arrays of objects. The gradient is checked in float64 against central differences, and then in the inputs' own types
+against the float64 one. So is the gradient of that gradient, in float64 and along one direction.
 """
 
 import zlib
@@ -26,7 +26,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import tenon
 
-NEWEST_OPSET = 26
+NEWEST_OPSET = 26  # of a model that names none; ONNX Runtime, a reference, trails ONNX
 TOLERANCES = {"float64": 1e-9, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 STEP = 1e-6
@@ -77,9 +77,11 @@ def _is_float(value):
 def _as_value(value):
     if value is None or _is_sequence(value):
         return value
-    if hasattr(value, "dtype"):
-        return np.asarray(value)
     array = np.asarray(value)
+    if array.dtype.kind == "U":
+        return array.astype(object)
+    if hasattr(value, "dtype"):
+        return array
     return array.astype(np.int64 if array.size == 0 else np.float32) if array.dtype == np.float64 else array
 
 
@@ -122,7 +124,7 @@ def assert_close(got, expected, tolerance=None, name="the result"):
     # A reference may be computed in a wider type than the op's.
     is_reference = not hasattr(expected, "dtype") or (_is_float(got) and wanted.dtype == np.float64)
     assert is_reference or got.dtype == wanted.dtype, f"{name} is {got.dtype}, not {wanted.dtype}"
-    if got.dtype.kind in "biu":
+    if got.dtype.kind in "biuO":
         np.testing.assert_array_equal(got, wanted, err_msg=name)
     else:
         tolerance = TOLERANCES.get(got.dtype.name, 0) if tolerance is None else tolerance

@@ -18,7 +18,7 @@ Tensors read_arrays(const std::vector<ArraySource>& sources, const std::vector<V
                     std::vector<std::string>* names = nullptr);
 
 /// Writes atomically: .npz, .safetensors, or for one array .npy. A sequence's items are named `name.0`, `name.1` and
-/// so on, and an empty optional is left out.
+/// so on, and an empty optional is left out. Maps are the rows of `name`, with their keys in `name.keys`.
 void write_arrays(const std::filesystem::path& file, const Tensors& arrays);
 
 }  // namespace tenon

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "plugins/gpu/library.hpp"
+#include "plugins/common/library.hpp"
 
 namespace tenon::gpu {
 

@@ -4,7 +4,7 @@
 
 #include <mutex>
 
-#include "plugins/gpu/library.hpp"
+#include "plugins/common/library.hpp"
 #include "plugins/gpu/stream.hpp"
 #include "tenon/pack.hpp"
 
