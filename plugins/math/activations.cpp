@@ -157,7 +157,7 @@ Values expand_channel_prelu(Rule& r) {
 
 void define_rectifiers(const Pack& pack) {
   unary(pack, "Relu", 6, x_to_y, floats | signed_ints,
-        loops<1, float, double, int64_t>([](auto x) { return x < 0 ? 0 : x; }))
+        loops<1, float, double, int64_t, int32_t, int16_t, int8_t>([]<class T>(T x) -> T { return x < 0 ? 0 : x; }))
       .doc("max(X, 0)")
       .gradient(derivative([](Value dy, Value, Value y) { return where(y <= 0, 0, dy); }));
 
@@ -239,7 +239,7 @@ void define_clips(const Pack& pack) {
         return emit("Clip",
                     {x, scalar(x.dtype(), r.attribute<double>("min")), scalar(x.dtype(), r.attribute<double>("max"))});
       });
-  unary(pack, "Clip", 11, input_to_output, numbers, loops<3, float, double, int64_t, uint64_t>(clip))
+  unary(pack, "Clip", 11, input_to_output, numbers, loops<3, float, double>(clip) + integer_loops<3>(clip))
       .doc(clip_doc)
       .input("min", "T", param::optional | param::setting | param::broadcasts)
       .input("max", "T", param::optional | param::setting | param::broadcasts)

@@ -21,6 +21,25 @@ constexpr auto divide = []<class T>(T a, T b) -> T {
   return a / b;
 };
 
+/// There is no vector division of integers, but a float's quotient of two of 16 bits has the right whole part.
+template <class T>
+void divide_narrow(const void* const* inputs, void* output, int64_t count, Parameters parameters) {
+  const auto* b = static_cast<const T*>(inputs[1]);
+  T has_zero = 0;
+  for (int64_t i = 0; i < count; ++i) has_zero |= b[i] == 0;
+  if (has_zero != 0) divide(static_cast<const T*>(inputs[0])[std::find(b, b + count, 0) - b], T{0});
+  const auto quotient = [](T x, T y) {
+    return static_cast<T>(static_cast<int32_t>(static_cast<float>(x) / static_cast<float>(y)));
+  };
+  map_elements<decltype(quotient), T, T>(inputs, output, count, parameters);
+}
+
+template <class... Ts>
+Loops narrow_division() {
+  return {{TypedLoop{
+      .types = dtype_of<Ts>, .run = vectorized<Ts, divide_narrow<Ts>>(), .arity = 2, .cost = cost::polynomial}...}};
+}
+
 /// Has the sign of a if alpha (the attribute fmod) is set, and otherwise that of b.
 constexpr auto modulo = []<class T>(T a, T b, Parameters p) -> T {
   T rest = 0;
@@ -28,6 +47,7 @@ constexpr auto modulo = []<class T>(T a, T b, Parameters p) -> T {
     rest = static_cast<T>(a - static_cast<uint64_t>(divide(a, b)) * b);
   } else {
     rest = std::fmod(a, b);
+    if (p.alpha == 0 && rest == 0) return std::copysign(rest, b);
   }
   return p.alpha == 0 && rest != 0 && (rest > 0) != (b > 0) ? rest + b : rest;
 };
@@ -114,8 +134,8 @@ Op variadic_signature(const Op& op, const char* output, TypeSet types) {
 /// Min or Max. `loses` is the comparison that is true of an operand that is not the result.
 template <class F>
 Op extreme(const Pack& pack, const char* name, const char* output, const char* loses, F formula) {
-  return variadic_signature(elementwise(pack, name, 6, loops<2, float, double, int64_t, uint64_t>(formula)), output,
-                            numbers)
+  return variadic_signature(elementwise(pack, name, 6, loops<2, float, double>(formula) + integer_loops<2>(formula)),
+                            output, numbers)
       .simplify([name](Rule& r) { return r.input_count() == 2 ? Values() : Values(fold_inputs(r, name)); })
       .gradient([loses](Gradient& g) {
         const Value shared = where(equal(g.input(0), g.input(1)), g.output_grad(0) * 0.5, g.output_grad(0));
@@ -148,7 +168,8 @@ TENON_OPS(pack) {
       });
 
   binary(pack, "Div", 7, "A / B; integers round towards zero.", scaling,
-         loops<2, float, double, int64_t, uint64_t>(divide))
+         loops<2, float, double, int64_t, uint64_t, int32_t>(divide) +
+             narrow_division<int16_t, uint16_t, int8_t, uint8_t>())
       .role("divide")
       .gradient([](Gradient& g) {
         const Value scaled = g.output_grad(0) / g.input(1);

@@ -14,11 +14,12 @@ template <auto Function, class... Arguments>
 }
 #endif
 
-/// Function, compiled for this processor's vectors if T is float. Such loops wait for memory, so AVX2 is wide enough.
+/// Function, compiled for this processor's vectors if T has up to 32 bits. Such loops wait for memory, so AVX2
+/// is wide enough.
 template <class T, auto Function>
 decltype(Function) vectorized() {
 #ifdef __x86_64__
-  if constexpr (std::is_same_v<T, float>) {
+  if constexpr (sizeof(T) <= sizeof(float)) {
     if (simd_target() >= SimdTarget::avx2) return call_with_avx2<Function>;
   }
 #endif

@@ -87,11 +87,28 @@ Loops loops(F formula, int cost = cost::arithmetic) {
   return {{loop_of<Arity, Ts>(formula, dtype_of<Ts>, cost)...}};
 }
 
+/// F on operands that are converted to Wide, with the result cut to their own type.
+template <class Wide, class F>
+struct Widened {
+  template <class T, class... Others>
+  T operator()(T x, Others... others) const {
+    return static_cast<T>(F{}(static_cast<Wide>(x), static_cast<Wide>(others)...));
+  }
+};
+
 /// For a formula in which signed and unsigned integers have the same bits, and wrap around.
 template <int Arity, class F>
 Loops wrapping_loops(F formula) {
   return {{loop_of<Arity, uint64_t>(formula, DType::int64 | DType::uint64),
-           loop_of<Arity, uint32_t>(formula, DType::int32 | DType::uint32)}};
+           loop_of<Arity, uint32_t>(formula, DType::int32 | DType::uint32),
+           loop_of<Arity, uint16_t>(Widened<uint32_t, F>{}, DType::int16 | DType::uint16),
+           loop_of<Arity, uint8_t>(Widened<uint32_t, F>{}, DType::int8 | DType::uint8)}};
+}
+
+/// For a formula that depends on the order of integers, or on their signs.
+template <int Arity, class F>
+Loops integer_loops(F formula) {
+  return loops<Arity, int64_t, uint64_t, int32_t, uint32_t, int16_t, uint16_t, int8_t, uint8_t>(formula);
 }
 
 inline Loops float32_loop(Loop run) { return {{{.types = DType::float32, .run = run, .cost = cost::polynomial}}}; }

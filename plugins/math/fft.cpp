@@ -1,67 +1,77 @@
-// Radix 2, and for other lengths Bluestein's identity 2 k n = k^2 + n^2 - (k - n)^2, which makes them convolutions.
+// KISS FFT is fast, and free of shared state, for lengths whose factors are 2, 3 and 5. Other lengths become
+// convolutions of such a size, by Bluestein's identity 2 k n = k^2 + n^2 - (k - n)^2.
 #include "plugins/math/fft.hpp"
 
 #include <algorithm>
-#include <bit>
+#include <functional>
 #include <numbers>
 
 namespace tenon {
 namespace {
 
-/// Without the library's care for infinities, which takes most of its time.
-Fft::Complex times(Fft::Complex a, Fft::Complex b) {
-  return {a.real() * b.real() - a.imag() * b.imag(), a.real() * b.imag() + a.imag() * b.real()};
+bool has_small_factors(int64_t size) {
+  for (const int factor : {2, 3, 5}) {
+    while (size % factor == 0) size /= factor;
+  }
+  return size == 1;
 }
 
-/// exp(-2 pi i part / whole)
-Fft::Complex turn(int64_t part, int64_t whole) {
-  return std::polar(1.0, -2 * std::numbers::pi * static_cast<double>(part) / static_cast<double>(whole));
+int64_t transform_size(int64_t length) {
+  if (length > 1 && has_small_factors(length)) return length;
+  int64_t size = 2 * length;
+  while (!has_small_factors(size)) size += 2;
+  return size;
 }
 
 }  // namespace
 
-Fft::Fft(int64_t length) : length_(length), size_(length) {
-  if (!std::has_single_bit<uint64_t>(length)) size_ = static_cast<int64_t>(std::bit_ceil<uint64_t>(2 * length));
-  twiddles_.resize(size_ / 2);
-  for (int64_t i = 0; i < size_ / 2; ++i) twiddles_[i] = turn(i, size_);
+Fft::Fft(int64_t length) : length_(length), size_(transform_size(length)), transform_(size_, false) {
   if (size_ == length) return;
-
   chirp_.resize(length);
-  filter_.resize(size_);
+  std::vector<Complex> taps(size_);
   for (int64_t n = 0; n < length; ++n) {
-    chirp_[n] = turn(n * n % (2 * length), 2 * length);
-    filter_[n] = filter_[(size_ - n) % size_] = std::conj(chirp_[n]) / static_cast<double>(size_);
+    const double half_turns = static_cast<double>(n * n % (2 * length)) / static_cast<double>(length);
+    chirp_[n] = std::polar(1.0, -std::numbers::pi * half_turns);
+    taps[n] = taps[(size_ - n) % size_] = std::conj(chirp_[n]) / static_cast<double>(size_);
   }
-  run_power_of_two(filter_.data());
+  filter_.resize(size_);
+  transform_.transform(taps.data(), filter_.data());
 }
 
-void Fft::run(Complex* data) const {
-  if (chirp_.empty()) return run_power_of_two(data);
-  std::transform(chirp_.begin(), chirp_.end(), data, data, times);
+const Fft::Complex* Fft::run(Complex* data) const {
+  Complex* spectrum = data + size_;
+  if (chirp_.empty()) {
+    transform_.transform(data, spectrum);
+    return spectrum;
+  }
+  std::transform(chirp_.begin(), chirp_.end(), data, data, std::multiplies());
   std::fill(data + length_, data + size_, 0);
-  run_power_of_two(data);
+  transform_.transform(data, spectrum);
   // Conjugating before and after a transform inverts it.
-  for (int64_t k = 0; k < size_; ++k) data[k] = std::conj(times(data[k], filter_[k]));
-  run_power_of_two(data);
-  for (int64_t k = 0; k < length_; ++k) data[k] = times(std::conj(data[k]), chirp_[k]);
+  for (int64_t k = 0; k < size_; ++k) spectrum[k] = std::conj(spectrum[k] * filter_[k]);
+  transform_.transform(spectrum, data);
+  for (int64_t k = 0; k < length_; ++k) data[k] = std::conj(data[k]) * chirp_[k];
+  return data;
 }
 
-void Fft::run_power_of_two(Complex* data) const {
-  for (int64_t i = 1, reversed = 0; i < size_; ++i) {
-    int64_t bit = size_ / 2;
-    for (; (reversed & bit) != 0; bit /= 2) reversed ^= bit;
-    reversed ^= bit;
-    if (i < reversed) std::swap(data[i], data[reversed]);
+RealFft::RealFft(int64_t length) : half_(length / 2), turns_(length / 2 + 1) {
+  for (int64_t k = 0; k < std::ssize(turns_); ++k) {
+    turns_[k] = std::polar(0.5, -std::numbers::pi * (0.5 + 2 * static_cast<double>(k) / static_cast<double>(length)));
   }
-  for (int64_t half = 1, step = size_ / 2; half < size_; half *= 2, step /= 2) {
-    for (Complex* group = data; group < data + size_; group += 2 * half) {
-      for (int64_t i = 0; i < half; ++i) {
-        const Complex odd = times(group[half + i], twiddles_[i * step]);
-        group[half + i] = group[i] - odd;
-        group[i] += odd;
-      }
-    }
+}
+
+// The even samples are the real parts of a signal of half the length, and the odd ones its imaginary parts. Their
+// spectra are the two symmetric parts of its own.
+void RealFft::run(Fft::Complex* data, Fft::Complex* bins) const {
+  const int64_t half = std::ssize(turns_) - 1;
+  const Fft::Complex* both = half_.run(data);
+  for (int64_t k = 0; k <= half; ++k) {
+    const Fft::Complex own = both[k < half ? k : 0];
+    const Fft::Complex mirrored = std::conj(both[k > 0 ? half - k : 0]);
+    bins[k] = 0.5 * (own + mirrored) + turns_[k] * (own - mirrored);
   }
+  bins[0].imag(0);
+  bins[half].imag(0);
 }
 
 }  // namespace tenon

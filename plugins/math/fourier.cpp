@@ -45,6 +45,32 @@ void dft_shape(Infer& c) {
   c.set(0, dims);
 }
 
+/// The spectrum of a real signal of even length, whose second half mirrors its first.
+template <class T>
+Run prepare_real_dft(Prepare& p, const Lines& lines, int64_t length, int64_t results) {
+  const auto fft = std::make_shared<const RealFft>(length);
+  const int64_t work_size = fft->work_size() + length / 2 + 1;
+  const auto work = p.scratch<Fft::Complex>(work_size * thread_count());
+  return [=](Call& call) {
+    parallel_for(lines.count(), lines.grain(16), [&](int64_t begin, int64_t end, int thread) {
+      Fft::Complex* data = work(call) + thread * work_size;
+      Fft::Complex* bins = data + fft->work_size();
+      auto* samples = reinterpret_cast<double*>(data);
+      for (int64_t line = begin; line < end; ++line) {
+        const T* x = call.in<T>(0) + lines.start(line);
+        for (int64_t i = 0; i < length; ++i) samples[i] = i < lines.length ? x[i * lines.stride] : 0;
+        fft->run(data, bins);
+        T* y = call.out<T>(0) + 2 * lines.start(line, results);
+        for (int64_t i = 0; i < results; ++i, y += 2 * lines.stride) {
+          const Fft::Complex bin = 2 * i <= length ? bins[i] : std::conj(bins[length - i]);
+          y[0] = static_cast<T>(bin.real());
+          y[1] = static_cast<T>(bin.imag());
+        }
+      }
+    });
+  };
+}
+
 // The inverse is the forward transform between two conjugations.
 template <class T>
 Run prepare_dft(Prepare& p) {
@@ -55,6 +81,7 @@ Run prepare_dft(Prepare& p) {
   const int64_t parts_in = shape[-1];
   const int64_t parts_out = p.output(0).size(-1);
   const int64_t results = p.output(0).size(t.axis);
+  if (parts_in == 1 && !t.inverse && length % 2 == 0) return prepare_real_dft<T>(p, lines, length, results);
   const bool mirrored = t.onesided && t.inverse;
   const int64_t given = std::min(lines.length, mirrored ? length / 2 + 1 : length);
   const double sign = t.inverse ? -1 : 1;
@@ -67,16 +94,16 @@ Run prepare_dft(Prepare& p) {
       Fft::Complex* data = work(call) + thread * fft->work_size();
       for (int64_t line = begin; line < end; ++line) {
         std::fill_n(data, length, 0);
-        for (int64_t i = 0; i < given; ++i) {
-          const T* x = call.in<T>(0) + (lines.start(line) + i * lines.stride) * parts_in;
+        const T* x = call.in<T>(0) + lines.start(line) * parts_in;
+        for (int64_t i = 0; i < given; ++i, x += lines.stride * parts_in) {
           data[i] = {x[0], parts_in == 2 ? sign * x[1] : 0};
           if (mirrored && i > 0) data[length - i] = std::conj(data[i]);
         }
-        fft->run(data);
-        for (int64_t i = 0; i < results; ++i) {
-          T* y = call.out<T>(0) + (lines.start(line, results) + i * lines.stride) * parts_out;
-          y[0] = static_cast<T>(scale * data[i].real());
-          if (parts_out == 2) y[1] = static_cast<T>(sign * scale * data[i].imag());
+        const Fft::Complex* bins = fft->run(data);
+        T* y = call.out<T>(0) + lines.start(line, results) * parts_out;
+        for (int64_t i = 0; i < results; ++i, y += lines.stride * parts_out) {
+          y[0] = static_cast<T>(scale * bins[i].real());
+          if (parts_out == 2) y[1] = static_cast<T>(sign * scale * bins[i].imag());
         }
       }
     });

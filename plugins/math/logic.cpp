@@ -1,6 +1,7 @@
 // Comparisons, logic, bit operations and selection.
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "plugins/math/elementwise.hpp"
 
@@ -9,13 +10,13 @@ namespace {
 
 template <class F>
 Loops ordered_loops(F formula) {
-  return loops<2, float, double, int32_t, int64_t, uint64_t>(formula);
+  return loops<2, float, double>(formula) + integer_loops<2>(formula);
 }
 
 void define_comparisons(const Pack& pack) {
   const BinarySignature ordering{.types = numbers, .compares = true};
   const auto equals = [](auto a, auto b) { return a == b; };
-  binary(pack, "Equal", 7, "A == B", {.types = numbers | DType::boolean, .compares = true},
+  binary(pack, "Equal", 7, "A == B", {.types = numbers | DType::boolean | DType::string, .compares = true},
          ordered_loops(equals) + loops<2, bool>(equals));
   binary(pack, "Less", 7, "A < B", ordering, ordered_loops([](auto a, auto b) { return a < b; }));
   binary(pack, "Greater", 7, "A > B", ordering, ordered_loops([](auto a, auto b) { return a > b; }));
@@ -69,12 +70,14 @@ void define_bit_operations(const Pack& pack) {
   unary(pack, "BitwiseNot", 18, x_to_y, integers, wrapping_loops<1>([](auto x) { return ~x; })).doc("Flips every bit.");
 
   const auto shift = []<class T>(T x, T by, Parameters p) -> T {
-    return by >= 8 * sizeof(T) ? 0 : p.alpha != 0 ? x << by : x >> by;
+    const bool left = p.alpha != 0;
+    if (static_cast<uint64_t>(by) >= 8 * sizeof(T)) return !left && std::cmp_less(x, 0) ? T(-1) : T(0);
+    return left ? x << by : x >> by;
   };
   elementwise(pack, "BitShift", 11,
-              with_parameters(read_direction, loops<2, uint8_t, uint16_t, uint32_t, uint64_t>(shift)))
-      .doc("Shifts X by Y bits; those that leave are lost.")
-      .type("T", unsigned_ints)
+              with_parameters(read_direction, loops<2, uint8_t, uint16_t, uint32_t, uint64_t, int32_t, int64_t>(shift)))
+      .doc("Shifts X by Y bits; those that leave are lost, and a negative X stays so to the right.")
+      .type("T", integers)
       .input("X", "T")
       .input("Y", "T")
       .output("Z", "T")
@@ -86,7 +89,7 @@ void define_bit_operations(const Pack& pack) {
 template <class T>
 Loops selection_loop() {
   TypeSet types;
-  for (const DType dtype : any_type.members()) {
+  for (const DType dtype : any_or_string.members()) {
     if (size_of(dtype) == sizeof(T)) types = types | dtype;
   }
   const auto select = [](uint8_t condition, T x, T y) { return condition != 0 ? x : y; };
@@ -109,7 +112,7 @@ TENON_OPS(pack) {
       pack, "Where", 9,
       selection_loop<uint8_t>() + selection_loop<uint16_t>() + selection_loop<float>() + selection_loop<uint64_t>())
       .doc("X where the condition holds, and elsewhere Y.")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .input("condition", DType::boolean)
       .input("X", "T", param::broadcasts)
       .input("Y", "T", param::broadcasts)

@@ -79,7 +79,10 @@ Value gemm_operand(Value x, const char* name, bool transposed) {
   return x.has_rank() ? x : transpose(x, {0, 1});
 }
 
-Values expand_gemm(Rule& r) {
+/// From opset 29 on, A may be a vector or a stack of matrices.
+Value gemm_stack(Value a, bool transposed) { return transposed && a.rank() > 1 ? transpose_matrices(a) : a; }
+
+Values expand_gemm(Rule& r, bool takes_stacks) {
   const auto alpha = r.attribute<double>("alpha");
   const auto beta = r.attribute<double>("beta");
   const DType dtype = r.input(0).dtype();
@@ -88,7 +91,9 @@ Values expand_gemm(Rule& r) {
   const DType inner = whole ? dtype : working_type(dtype);
   const auto scaled = [](Value x, double factor) { return factor == 1 ? x : x * factor; };
 
-  const Value a = gemm_operand(cast(r.input(0), inner), "A", r.attribute<bool>("transA"));
+  const bool trans_a = r.attribute<bool>("transA");
+  const Value given = cast(r.input(0), inner);
+  const Value a = takes_stacks ? gemm_stack(given, trans_a) : gemm_operand(given, "A", trans_a);
   const Value b = gemm_operand(cast(r.input(1), inner), "B", r.attribute<bool>("transB"));
   const Value product = scaled(matmul(a, b), alpha);
   const Value c = r.input(2);
@@ -128,7 +133,7 @@ Op define_gemm(const Pack& pack, int since) {
       .attribute("beta", 1.0F)
       .attribute("transA", 0)
       .attribute("transB", 0)
-      .expansion(expand_gemm);
+      .expansion([since](Rule& r) { return expand_gemm(r, since >= 29); });
 }
 
 }  // namespace
@@ -166,6 +171,7 @@ TENON_OPS(pack) {
 
   define_gemm(pack, 6).attribute("broadcast", 0);
   define_gemm(pack, 7);
+  define_gemm(pack, 29);
 }
 
 }  // namespace tenon

@@ -75,7 +75,9 @@ Op define_reduce(const Pack& pack, const char* name, int since, TypeSet types, c
 }
 
 Op with_kernel(const Op& op, Reducer reducer) {
-  return op.traits(trait::widens_ints).shape(reduce_shape).kernel(reducible_types, [reducer](Prepare& p) {
+  const bool is_extreme = reducer == Reducer::minimum || reducer == Reducer::maximum;
+  const TypeSet types = is_extreme ? reducible_types | narrow_extreme_types : reducible_types;
+  return op.traits(trait::widens_ints).shape(reduce_shape).kernel(types, [reducer](Prepare& p) {
     Shape kept = p.input(0).shape();
     const PerAxis<bool> reduced = reduced_axes(p);
     for (int axis = 0; axis < kept.size(); ++axis) kept[axis] = reduced[axis] ? 1 : kept[axis];
@@ -86,7 +88,7 @@ Op with_kernel(const Op& op, Reducer reducer) {
 /// The host would widen narrow integers too, but would then wrap the result of reducing nothing.
 Values widen_extreme(Rule& r) {
   const DType dtype = r.input(0).dtype();
-  if (floats.contains(dtype) || bits_of(dtype) == 64) return {};
+  if ((floats | reducible_types | narrow_extreme_types).contains(dtype)) return {};
   const bool is_signed = signed_ints.contains(dtype);
   const double highest = dtype == DType::boolean ? 1 : std::ldexp(1, bits_of(dtype) - (is_signed ? 1 : 0)) - 1;
   const Value wide = reduce_alike(r, r.op_type(), cast(r.input(0), DType::int64));

@@ -75,7 +75,7 @@ std::vector<Pass> plan_passes(Prepare& p, Reducer reducer, const Shape& kept) {
 }
 
 void fill_identity(Reducer reducer, TensorView y) {
-  dispatch<float, double, int64_t, uint64_t>(
+  dispatch<float, double, int64_t, uint64_t, uint8_t, int8_t, int32_t>(
       y.dtype(), [&]<class T>(T) { std::fill_n(y.data<T>(), y.count(), identity_of<T>(reducer)); });
 }
 

@@ -9,6 +9,9 @@ namespace tenon {
 /// The element types that it has kernels for.
 inline constexpr TypeSet reducible_types = DType::float32 | DType::float64 | DType::int64 | DType::uint64;
 
+/// It has kernels for the minima and maxima of these too.
+inline constexpr TypeSet narrow_extreme_types = DType::uint8 | DType::int8 | DType::int32;
+
 /// The kernel that reduces input 0 into output 0. `kept` is the input's shape with 1 on each reduced axis.
 Run prepare_reduction(Prepare& p, Reducer reducer, const Shape& kept);
 

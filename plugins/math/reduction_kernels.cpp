@@ -101,18 +101,28 @@ T combine(T a, T b) {
   return (R == Reducer::minimum ? b < a : b > a) || std::isnan(b) ? b : a;
 }
 
-template <Reducer R, class T, bool Lines>
-void reduce_plainly(const void* input, int64_t length, int64_t stride, int64_t width, void* output) {
+template <Reducer R, class T>
+void reduce_plain_lines(const void* input, int64_t length, int64_t stride, int64_t width, void* output) {
   for (int64_t j = 0; j < width; ++j) {
-    const T* x = static_cast<const T*>(input) + j * (Lines ? stride : 1);
+    const T* x = static_cast<const T*>(input) + j * stride;
     T result = x[0];
-    for (int64_t i = 1; i < length; ++i) result = combine<R>(result, x[i * (Lines ? 1 : stride)]);
+    for (int64_t i = 1; i < length; ++i) result = combine<R>(result, x[i]);
     static_cast<T*>(output)[j] = result;
   }
 }
 
 template <Reducer R, class T>
-constexpr ReductionKernels plain{reduce_plainly<R, T, true>, reduce_plainly<R, T, false>};
+void reduce_plain_columns(const void* input, int64_t length, int64_t stride, int64_t width, void* __restrict output) {
+  const auto* x = static_cast<const T*>(input);
+  auto* y = static_cast<T*>(output);
+  std::copy_n(x, width, y);
+  for (int64_t i = 1; i < length; ++i) {
+    for (int64_t j = 0; j < width; ++j) y[j] = combine<R>(y[j], x[i * stride + j]);
+  }
+}
+
+template <Reducer R, class T>
+constexpr ReductionKernels plain{reduce_plain_lines<R, T>, reduce_plain_columns<R, T>};
 
 template <class T>
 ReductionKernels plain_kernels(Reducer reducer) {
@@ -126,7 +136,8 @@ ReductionKernels plain_kernels(Reducer reducer) {
 ReductionKernels reduction_kernels(Reducer reducer, DType dtype) {
   if (dtype == DType::float32) return TENON_DISPATCH(float_kernels)(reducer);
   ReductionKernels kernels{};
-  dispatch<double, int64_t, uint64_t>(dtype, [&]<class T>(T) { kernels = plain_kernels<T>(reducer); });
+  dispatch<double, int64_t, uint64_t, uint8_t, int8_t, int32_t>(
+      dtype, [&]<class T>(T) { kernels = plain_kernels<T>(reducer); });
   return kernels;
 }
 

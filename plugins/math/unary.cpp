@@ -33,12 +33,14 @@ void define_signs_and_rounding(const Pack& pack) {
 
   unary(pack, "Abs", 6, x_to_y, numbers,
         float_loops([](auto x) { return std::abs(x); }) +
-            loops<1, int64_t, uint64_t>([](auto x) { return x > 0 ? x : -static_cast<uint64_t>(x); }))
+            integer_loops<1>([]<class T>(T x) -> T { return x > 0 ? x : 0 - static_cast<std::make_unsigned_t<T>>(x); }))
       .doc("|X|")
       .gradient(derivative([](Value dy, Value x, Value) { return dy * emit("Sign", {x}); }));
 
   unary(pack, "Sign", 9, input_to_output, numbers,
-        loops<1, float, double, int64_t>(sign) + loops<1, uint64_t>([](uint64_t x) -> uint64_t { return x != 0; }))
+        loops<1, float, double>(sign) + integer_loops<1>([]<class T>(T x) -> T { return x > 0    ? 1
+                                                                                        : x == 0 ? 0
+                                                                                                 : -1; }))
       .doc("1, 0 or -1, as the input is positive, zero or negative.")
       .gradient(zero_gradient);
 
@@ -71,6 +73,13 @@ void define_powers(const Pack& pack) {
         transcendental(vector_loops().log, [](double x) { return std::log(x); }))
       .doc("The natural logarithm.")
       .gradient(derivative([](Value dy, Value x, Value) { return dy / x; }));
+
+  library_function(
+      pack, "Expm1", 29, "exp(x) - 1, accurate near 0.", [](auto x) { return std::expm1(x); },
+      [](Value dy, Value x, Value) { return dy * emit("Exp", {x}); });
+  library_function(
+      pack, "Log1p", 29, "log(1 + x), accurate near 0.", [](auto x) { return std::log1p(x); },
+      [](Value dy, Value x, Value) { return dy / (1 + x); });
 
   unary(pack, "Erf", 9, input_to_output, floats,
         transcendental(vector_loops().erf, [](double x) { return std::erf(x); }))

@@ -209,30 +209,70 @@ void scatter_nd_gradient(Gradient& g) {
   scatter_gradient(g, {0, 2, true, gather, scatter});
 }
 
-Op gathers(const Op& op, TypeSet indices) {
-  return op.input("data", "T").input("indices", indices).output("output", "T").type("T", any_type);
+Values widen_tuples(Rule& r) {
+  Values inputs = r.inputs();
+  if (inputs[1].dtype() == DType::int64) return {};
+  inputs[1] = cast(inputs[1], DType::int64);
+  return emit(r.op_type(), inputs, r.attributes());
+}
+
+/// The reduction "mean", in which the old element counts too. Integers round down.
+Value scatter_mean(const Rule& r) {
+  const DType dtype = r.input(0).dtype();
+  require(numbers.contains(dtype), "the reduction 'mean' needs numbers, but the data is ", dtype);
+  const DType narrow = floats.contains(dtype) ? DType::float32 : DType::int64;
+  const DType wide = dtype == DType::float64 || dtype == DType::uint64 ? dtype : narrow;
+  const Value data = cast(r.input(0), wide);
+  const Value updates = cast(r.input(2), wide);
+  const Attributes placement = r.attributes({"reduction"});
+  const auto add = [&](Value table, Value list) {
+    Attributes attributes = placement;
+    attributes.emplace_back("reduction", "add");
+    return emit(r.op_type(), {table, r.input(1), list}, attributes);
+  };
+  const Value counts = add(full_like(data, 1), full_like(updates, 1));
+  if (floats.contains(dtype)) return cast(add(data, updates) / counts, dtype);
+
+  // The terms' quotients and remainders are summed apart, so that no sum overflows.
+  const Value divisors = emit(r.is("ScatterND") ? "GatherND" : "GatherElements", {counts, r.input(1)}, placement);
+  const auto remainder = [](Value a, Value b) { return emit("Mod", {a, b}); };
+  const auto quotient = [&](Value a, Value b) {
+    const Value truncated = a / b;
+    const Value rounded_up = emit("And", {0 > a, remainder(a, b) > 0});
+    return truncated - cast(rounded_up, wide);
+  };
+  const Value remainders = add(remainder(data, counts), remainder(updates, divisors));
+  return cast(add(quotient(data, counts), quotient(updates, divisors)) + remainders / counts, dtype);
+}
+
+Values simplify_scatter(Rule& r) {
+  if (r.attribute<std::string_view>("reduction") == "mean") return scatter_mean(r);
+  if (r.is("ScatterND") && r.input(1).dtype() != DType::int64) return widen_tuples(r);
+  return widen_for_combining(r);
+}
+
+Op gathers(const Op& op) {
+  return op.input("data", "T").input("indices", index_types).output("output", "T").type("T", any_or_string);
 }
 
 Op gathers_elements(const Op& op) {
-  return gathers(op, index_types)
+  return gathers(op)
       .attribute("axis", 0)
       .shape(infer_gather_elements)
       .gradient(gather_elements_gradient)
-      .kernel(any_type, prepare_gather_elements);
+      .kernel(any_or_string, prepare_gather_elements);
 }
 
-Op scatters(const Op& op, TypeSet indices) {
-  return gathers(op, indices)
-      .input("updates", "T")
-      .choice("reduction", {"none", "add", "mul", "max", "min"})
-      .simplify(widen_for_combining);
+Op scatters(const Op& op) { return gathers(op).input("updates", "T"); }
+
+Op with_reductions(const Op& op) {
+  return op.choice("reduction", {"none", "add", "mul", "max", "min", "mean"}).simplify(simplify_scatter);
 }
 
 Op scatters_elements(const Op& op) {
-  return scatters(op, index_types)
-      .attribute("axis", 0)
-      .gradient(scatter_elements_gradient)
-      .kernel(any_type, [](Prepare& p) { return prepare_scatter(p, element_pairs(p, p.input(2))); });
+  return scatters(op).attribute("axis", 0).gradient(scatter_elements_gradient).kernel(any_or_string, [](Prepare& p) {
+    return prepare_scatter(p, element_pairs(p, p.input(2)));
+  });
 }
 
 }  // namespace
@@ -245,37 +285,40 @@ TENON_OPS(pack) {
       .expansion(expand_gather_broadcast)
       .example("[3, 19], [5, 1] in 0..2, [2]{5, 19}");
 
-  gathers(pack.op("Scatter", 9), index_types)
+  gathers(pack.op("Scatter", 9))
       .doc("The earlier name of ScatterElements.")
       .input("updates", "T")
       .attribute("axis", 0)
       .expansion([](Rule& r) -> Values { return emit("ScatterElements", r.inputs(), r.attributes()); })
       .example("[3, 2], [2, 2]{0, 1, 2, 0}, [2, 2]");
-  scatters_elements(pack.op("ScatterElements", 11))
+  with_reductions(scatters_elements(pack.op("ScatterElements", 11)))
       .doc("Combines each update into the element that its index names along an axis.")
       .shape(infer_scatter_elements)
       .example("[3, 2], [2, 2]{0, 1, 2, 0}, [2, 2]")
       .example(R"([3, 19], [5, 19] in 0..2, [5, 19] <reduction = "add">)");
   scatters_elements(pack.op("ai.tenon", "ScatterBroadcast", 1))
       .doc("ScatterElements with indices that broadcast to the updates' shape.")
+      .choice("reduction", {"none", "add", "mul", "max", "min"})
+      .simplify(widen_for_combining)
       .shape(infer_scatter_broadcast)
       .expansion(expand_scatter_broadcast)
       .example(R"([3, 19], [5, 1] in 0..2, [5, 19] <reduction = "add">)");
 
-  gathers(pack.op("GatherND", 11), DType::int64)
+  gathers(pack.op("GatherND", 11))
       .doc("Takes the slice that each tuple of indices names.")
       .attribute("batch_dims", 0)
+      .simplify(widen_tuples)
       .shape([](Infer& c) { c.set(0, sliced_by_tuples(c)); })
       .gradient(gather_nd_gradient)
-      .kernel(any_type, prepare_gather_nd)
+      .kernel(any_or_string, prepare_gather_nd)
       .example("[3, 4, 5], [6, 2] in 0..2")
       .example("[3, 4], [6, 1] in 0..2");
 
-  scatters(pack.op("ScatterND", 11), DType::int64)
+  with_reductions(scatters(pack.op("ScatterND", 11)))
       .doc("Combines each update into the slice that its tuple of indices names.")
       .shape(infer_scatter_nd)
       .gradient(scatter_nd_gradient)
-      .kernel(any_type, [](Prepare& p) { return prepare_scatter(p, TuplePairs(p)); })
+      .kernel(any_or_string, [](Prepare& p) { return prepare_scatter(p, TuplePairs(p)); })
       .example("[3, 4, 5], [2, 2]{0, 1, 2, 3}, [2, 5]");
 
   for (const Stage stage : {Stage::recognize, Stage::simplify}) {

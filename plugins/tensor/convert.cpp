@@ -61,6 +61,8 @@ auto direct_conversion(DType from, DType to) -> void (*)(const void*, int64_t, v
       case DType::boolean:
       case DType::uint8: return convert_plainly<uint8_t, float>;
       case DType::int8: return convert_plainly<int8_t, float>;
+      case DType::uint16: return convert_plainly<uint16_t, float>;
+      case DType::int16: return convert_plainly<int16_t, float>;
       case DType::int32: return convert_plainly<int32_t, float>;
       case DType::int64: return convert_plainly<int64_t, float>;
       default: return nullptr;
@@ -76,9 +78,15 @@ auto direct_conversion(DType from, DType to) -> void (*)(const void*, int64_t, v
       default: return nullptr;
     }
   }
-  if (from == DType::int32 && to == DType::int64) return convert_plainly<int32_t, int64_t>;
-  if (from == DType::int64 && to == DType::int32) return convert_plainly<int64_t, int32_t>;
-  return nullptr;
+  if (!integers.contains(from) || !integers.contains(to)) return nullptr;
+  // The result's bits do not depend on its sign, nor, unless it is wider, on the operand's.
+  void (*found)(const void*, int64_t, void*) = nullptr;
+  dispatch_integers(from, [&]<class From>(From) {
+    dispatch_size(to, [&]<class To>(To) {
+      found = convert_plainly<std::conditional_t<(sizeof(To) > sizeof(From)), From, std::make_unsigned_t<From>>, To>;
+    });
+  });
+  return found;
 }
 
 }  // namespace
@@ -165,9 +173,14 @@ float to_odd_float(double value) {
   return bit_cast<float>(std::fabs(value) > std::fabs(rounded) ? bits + 1 : bits - 1);
 }
 
-/// The bits of the int64 or uint64 that is nearest to the value's whole part; 0 for NaN.
+/// The bits of the int64 or uint64 that is nearest to the value's whole part; 0 for NaN. As in ml_dtypes, which ONNX's
+/// tests follow, it is also 0 if an integer of under 8 bits cannot hold that.
 int64_t to_integer(double value, DType dtype) {
   if (std::isnan(value)) return 0;
+  if (small_ints.contains(dtype)) {
+    const auto [lowest, highest] = integer_range(dtype);
+    if (value <= lowest - 1 || value >= highest + 1) return 0;
+  }
   if (value < 0x1p63) return static_cast<int64_t>(std::max(value, -0x1p63));
   if (dtype != DType::uint64) return INT64_MAX;
   return static_cast<int64_t>(value < 0x1p64 ? static_cast<uint64_t>(value) : UINT64_MAX);

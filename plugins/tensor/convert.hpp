@@ -13,7 +13,8 @@ struct Narrowing {
   Exponent exponent = Exponent::up;  // for float8e8m0, which holds only powers of two
 };
 
-/// Floats round to nearest even. They become integers by dropping the fraction, and integers wrap around.
+/// Floats round to nearest even. They become integers by dropping the fraction, and integers wrap around. A
+/// float that an integer of under 8 bits cannot hold becomes 0.
 class Converter {
  public:
   Converter(DType from, DType to, Narrowing narrowing = {});

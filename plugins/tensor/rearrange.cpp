@@ -124,7 +124,8 @@ Values expand_space_to_depth(Rule& r) {
   const Value height = b.size_over(2, b.side);
   const Value width = b.size_over(3, b.side);
   const Value split = reshape(b.image, concat({b.size(0), b.size(1), height, b.block, width, b.block}));
-  const Value moved = transpose(split, {0, 3, 5, 1, 2, 4});
+  const bool blocks_first = r.attribute<std::string_view>("mode") == "DCR";
+  const Value moved = transpose(split, blocks_first ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4});
   return reshape(moved, concat({b.size(0), b.size(1) * b.block * b.block, height, width}));
 }
 
@@ -180,12 +181,12 @@ TENON_OPS(pack) {
       .role("transpose")
       .input("data", "T")
       .output("transposed", "T")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .optional<Ints>("perm")
       .simplify(drop_idle_transpose)
       .shape(infer_transpose)
       .gradient(transpose_gradient)
-      .kernel(any_type, prepare_transpose)
+      .kernel(any_or_string, prepare_transpose)
       .example(
           "(float[2, 3, 4] x) => (float[4, 3, 2] y) { t = Transpose <perm = [1, 0, 2]> (x)  "
           "y = Transpose <perm = [2, 0, 1]> (t) }");
@@ -195,20 +196,20 @@ TENON_OPS(pack) {
       .input("input", "T", param::broadcasts)
       .input("shape", DType::int64)
       .output("output", "T")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .shape([](Infer& c) { c.set(0, broadcast(c.input(0).dims(), read_sizes(c, 1, "shape"))); })
       .gradient([](Gradient& g) { g.set(0, g.output_grad(0)); })
-      .kernel(any_type, prepare_expand);
+      .kernel(any_or_string, prepare_expand);
 
   pack.op("Tile", 6)
       .doc("Repeats the whole input along each axis.")
       .input("input", "T")
       .input("repeats", DType::int64)
       .output("output", "T")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .shape(infer_tile)
       .gradient(tile_gradient)
-      .kernel(any_type, prepare_tile)
+      .kernel(any_or_string, prepare_tile)
       .example("[2, 3], [2]{2, 3}")
       .example("[2, 3], [2]{1, 1}");
 
@@ -216,7 +217,7 @@ TENON_OPS(pack) {
       .doc("Spreads an image's channels over square blocks of pixels.")
       .input("input", "T")
       .output("output", "T")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .required<int64_t>("blocksize")
       .choice("mode", {"DCR", "CRD"})
       .expansion(expand_depth_to_space)
@@ -226,8 +227,9 @@ TENON_OPS(pack) {
       .doc("Stacks an image's square blocks of pixels into channels.")
       .input("input", "T")
       .output("output", "T")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .required<int64_t>("blocksize")
+      .choice("mode", {"DCR", "CRD"})
       .expansion(expand_space_to_depth)
       .example("[2, 3, 4, 6] <blocksize = 2>");
 
@@ -236,14 +238,14 @@ TENON_OPS(pack) {
       .input("input", "T")
       .input("sequence_lens", DType::int64)
       .output("Y", "T")
-      .type("T", any_type)
+      .type("T", any_or_string)
       .attribute("batch_axis", 1)
       .attribute("time_axis", 0)
       .shape(infer_reverse_sequence)
       .gradient([](Gradient& g) {
         g.set(0, emit("ReverseSequence", {g.output_grad(0), g.input(1)}, g.attributes()));
       })
-      .kernel(any_type, run_reverse_sequence)
+      .kernel(any_or_string, run_reverse_sequence)
       .example("[4, 3, 2], [3] in 0..4");
 }
 

@@ -179,11 +179,13 @@ Values lp_normalization(Rule& r) {
 }
 
 Values mean_variance_normalization(Rule& r) {
-  constexpr double epsilon = 1e-9;
+  const auto epsilon = r.attribute<double>("epsilon");
   const auto axes = r.attribute<Ints>("axes");
   const auto average = [&](Value x) { return reduce("ReduceMean", x, axes, true); };
-  const Value deviation = r.input(0) - average(r.input(0));
-  return deviation / (lp_norm(deviation, 2, average) + epsilon);
+  const DType dtype = r.input(0).dtype();
+  const Value x = cast(r.input(0), halves.contains(dtype) ? DType::float32 : dtype);
+  const Value deviation = x - average(x);
+  return cast(deviation / (lp_norm(deviation, 2, average) + epsilon), dtype);
 }
 
 /// [N, C, rest] is a channels-last image whose one spatial axis is C.
@@ -317,6 +319,7 @@ TENON_OPS(pack) {
       .output("Y", "T")
       .type("T", floats)
       .attribute("axes", Ints{0, 2, 3})
+      .attribute("epsilon", 1e-9F)
       .expansion(mean_variance_normalization);
 
   pack.op("LRN", 1)

@@ -30,6 +30,13 @@ def test_dft(formula, parts, attributes, length):
     Op("DFT", x, length, -3, **attributes).check(as_parts(formula(as_complex(x), length, axis=1)))
 
 
+@pytest.mark.parametrize("length", [2, 3, 14, 97, 194, 400, 1001, 1024])
+def test_lengths_of_every_kind(length):
+    x = random(40, length, 2, dtype=np.float64)
+    Op("DFT", x).check_values(as_parts(np.fft.fft(as_complex(x))))
+    Op("DFT", x[..., :1]).check_values(as_parts(np.fft.fft(x[..., 0])))
+
+
 def test_default_axes():
     x = random(2, 400, 3, 2)
     Op("DFT", x).check_values(as_parts(np.fft.fft(as_complex(x), axis=2)))

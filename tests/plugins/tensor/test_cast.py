@@ -83,6 +83,8 @@ def test_small_integers(dtype):
     x = np.arange(-9, 17, dtype=np.int32)
     check_cast(x, x.astype(dtype))
     check_cast(x.astype(dtype), x.astype(dtype).astype(np.float32))
+    whole, limits = np.trunc(x / 2), ml_dtypes.iinfo(dtype)
+    check_cast(np.float32(x / 2), np.where(whole == whole.clip(limits.min, limits.max), whole, 0).astype(dtype))
 
 
 def test_a_double_is_rounded_once():
@@ -105,7 +107,7 @@ def test_bit_cast():
     x = random(2, 3)
     Op("BitCast", x, to=TensorProto.INT32).check(x.view(np.int32))
     Op("BitCast", x, to=TensorProto.INT64).refuses("32 bits", "64")
-    Op("Cast", x, to=TensorProto.STRING).refuses("string")
+    Op("BitCast", x.astype(float), to=TensorProto.STRING).refuses("strings")
 
 
 def spread(parameter, shape, axis, block):
