@@ -16,7 +16,8 @@
 namespace tenon {
 namespace {
 
-constexpr size_t large_bytes = size_t{128} << 10;  // from here on, malloc would map and unmap each block
+constexpr size_t large_bytes = size_t{32}
+                               << 10;  // malloc gives a few such blocks back to the system whenever they are freed
 constexpr size_t huge_page_bytes = size_t{2} << 20;
 constexpr size_t most_spare_bytes = size_t{512} << 20;
 constexpr size_t most_spare_blocks = 32;  // beside those of the latest size, of which a decoder returns two a layer
@@ -115,8 +116,9 @@ std::shared_ptr<void> allocate_bytes(size_t bytes) {
     void* start = static_cast<std::byte*>(block) + -reinterpret_cast<uintptr_t>(block) % memory_alignment;
     return {start, [block](void*) { std::free(block); }};
   }
-  // Sizes within a sixteenth of each other share blocks; a step is whole pages.
-  const size_t step = std::max(std::bit_floor(bytes) / 16, static_cast<size_t>(sysconf(_SC_PAGESIZE)));
+  // Similar sizes share blocks. Small pages take no memory until they are used, so there the steps can be wide.
+  const size_t step = std::max(std::bit_floor(bytes) / (bytes < huge_page_bytes / 2 ? 2 : 16),
+                               static_cast<size_t>(sysconf(_SC_PAGESIZE)));
   const size_t rounded = (bytes + step - 1) / step * step;
   void* start = spare().take(rounded);
   return {start != nullptr ? start : map_block(rounded), [rounded](void* block) { spare().give(block, rounded); }};

@@ -96,6 +96,24 @@ Loops selection_loop() {
   return {{loop_of<3, T, bool>(select, types)}};
 }
 
+/// PyTorch's expand() replaces each -1 in a shape, with Where(Equal(shape, -1), 1, shape). A size is never -1, and the
+/// shape itself tells Expand's rule which sizes it has.
+Values drop_test_for_minus_one(Rule& r) {
+  const Value shape = r.input(2);
+  const Node test = r.input(0).producer("Equal");
+  if (!test || test.input(0) != shape || !test.input(1).constant() || shape.dtype() != DType::int64) return {};
+  const auto* sizes = static_cast<const int64_t*>(shape.abi()->data);  // partly known
+  const auto fits = [&](Value other) {
+    return other.has_rank() && (other.rank() == 0 || other.dims() == shape.dims());
+  };
+  if (sizes == nullptr || !fits(test.input(1)) || !fits(r.input(1))) return {};
+  const bool are_sizes =
+      std::all_of(sizes, sizes + shape.count(), [](Dim size) { return !size.known() || size.raw() >= 0; });
+  return are_sizes && std::ranges::all_of(test.input(1).constant().ints(), [](int64_t n) { return n < 0; })
+             ? Values(shape)
+             : Values();
+}
+
 }  // namespace
 
 TENON_OPS(pack) {
@@ -117,6 +135,7 @@ TENON_OPS(pack) {
       .input("X", "T", param::broadcasts)
       .input("Y", "T", param::broadcasts)
       .output("output", "T")
+      .simplify(drop_test_for_minus_one)
       .gradient([](Gradient& g) {
         g.set(1, where(g.input(0), g.output_grad(0), 0));
         g.set(2, where(g.input(0), 0, g.output_grad(0)));

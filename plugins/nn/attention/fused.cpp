@@ -1,102 +1,20 @@
 // softmax(scale Q K' + mask) V without the matrix of scores in memory: a block of queries at a time, and computed again
 // in the backward pass. The operands' leading axes broadcast, and each is read through a permutation of its axes.
 #include <cmath>
-#include <numeric>
 
 #include "plugins/common/product.hpp"
 #include "plugins/common/thread_work.hpp"
 #include "plugins/nn/attention/attention.hpp"
+#include "plugins/nn/attention/one_query.hpp"
 #include "plugins/nn/normalization/row_kernels.hpp"
 #include "plugins/nn/workspace.hpp"
 
-namespace tenon {
+namespace tenon::fused {
 namespace {
-
-/// The first four are the inputs. A gradient has the layout of its operand.
-enum Operand { query, key, value, mask, result, operand_count };
-constexpr const char* order_names[] = {"q_perm", "k_perm", "v_perm", nullptr, "y_perm"};
-
-/// Transposing the stored operand by this gives [..., length, width]. The width stays last.
-Ints order_of(const AttributeReader& node, int operand, int rank) {
-  Ints identity(rank);
-  std::iota(identity.begin(), identity.end(), 0);
-  if (operand == mask) return identity;
-  const Ints order = node.attribute_or(order_names[operand], identity);
-  require(std::is_permutation(order.begin(), order.end(), identity.begin(), identity.end()) && order.back() == rank - 1,
-          order_names[operand], " is ", order, ", but must permute ", rank, " axes and keep the last");
-  return order;
-}
 
 Masking::Mode masking_mode(const AttributeReader& node) {
   const auto name = node.attribute<std::string_view>("masking");
   return name == "add" ? Masking::Mode::add : name == "select" ? Masking::Mode::select : Masking::Mode::skip;
-}
-
-template <class T>
-PerAxis<T> to_logical(const PerAxis<T>& stored, const Ints& order) {
-  PerAxis<T> logical;
-  for (const int64_t axis : order) logical.push_back(stored[axis]);
-  return logical;
-}
-
-Dims to_stored(const Dims& logical, const Ints& order) {
-  Dims stored = logical;
-  for (int i = 0; i < logical.size(); ++i) stored[order[i]] = logical[i];
-  return stored;
-}
-
-/// The dims of the operands in logical order, after broadcasting.
-std::array<Dims, operand_count> full_dims(const Signature& s) {
-  const int rank = s.input(query).rank();
-  require(rank >= 2 && s.input(key).rank() == rank && s.input(value).rank() == rank &&
-              (!s.input(mask) || s.input(mask).rank() <= rank),
-          "Q has rank ", rank, ", but it must be 2 or more, as that of K and V, and no less than the mask's");
-  const auto logical = [&](Operand i) { return to_logical(s.input(i).dims(), order_of(s, i, rank)); };
-  const Dims q = logical(query);
-  const Dims k = logical(key);
-  const Dims v = logical(value);
-  Dims scores =
-      broadcast(broadcast(q.slice(0, rank - 2), k.slice(0, rank - 2)), v.slice(0, rank - 2)).append({q[-2], k[-2]});
-  if (s.input(mask)) scores = broadcast(scores, s.input(mask).dims());
-  const Dim width = same(q[-1], k[-1], "the head sizes of Q and K");
-  const Dim keys = same(scores[-1], v[-2], "the lengths of K and V");
-  const auto matrices = [&](Dim rows, Dim columns) { return scores.slice(0, rank - 2).append({rows, columns}); };
-  return {matrices(scores[-2], width), matrices(keys, width), matrices(keys, v[-1]), matrices(scores[-2], keys),
-          matrices(scores[-2], v[-1])};
-}
-
-Dims stored_dims(const Signature& s, int operand) {
-  const Dims dims = full_dims(s)[operand];
-  return to_stored(dims, order_of(s, operand, dims.size()));
-}
-
-/// Where the matrix of each head lies in a tensor.
-struct Layout {
-  int64_t offset(int64_t head, int64_t row = 0) const {
-    int64_t at = row * row_stride;
-    for (int axis = heads.size() - 1; axis >= 0; --axis) {
-      at += head % heads[axis] * strides[axis];
-      head /= heads[axis];
-    }
-    return at;
-  }
-  Matrix<float> matrix(const float* data, int64_t head, int64_t row = 0) const {
-    return {data + offset(head, row), row_stride};
-  }
-
-  Shape heads;
-  Strides strides;
-  int64_t row_stride = 0;
-};
-
-Layout layout_of(const Prepare& p, Operand operand, TypeView tensor) {
-  if (!tensor) return {};
-  const Dims full = full_dims(p)[operand];
-  Shape shape = Shape::filled(full.size() - tensor.rank(), 1).append(tensor.shape());
-  Layout layout{{}, to_logical(broadcast_strides(shape, shape), order_of(p, operand, full.size()))};
-  for (const Dim size : full.slice(0, full.size() - 2)) layout.heads.push_back(size.raw());
-  layout.row_stride = layout.strides[-2];
-  return layout;
 }
 
 /// The matrices of the next head. Their rows are short and far apart, so the hardware does not fetch them ahead.
@@ -393,24 +311,15 @@ Values expand_attention_gradient(Rule& r) {
           stored_form(r, value, product(p, dy, true, false)), ds};
 }
 
-Op attention_schema(const Pack& pack, const char* name) {
-  return pack.op("ai.tenon", name, 1)
-      .input("Q", "T", param::broadcasts)
-      .input("K", "T", param::broadcasts)
-      .input("V", "T", param::broadcasts)
-      .input("mask", "T", param::optional | param::broadcasts)
-      .type("T", floats)
-      .attribute("scale", 1.0F)
-      .attribute("is_causal", 0)
-      .choice("masking", {"add", "select", "skip"})
-      .attribute("nan_to_zero", 0)
-      .optional<Ints>("q_perm")
-      .optional<Ints>("k_perm")
-      .optional<Ints>("v_perm")
-      .optional<Ints>("y_perm");
-}
-
 }  // namespace
+
+Run prepare_attention(Prepare& p) {
+  const Attention attention(p, false);
+  if (!OneQuery::serves(p)) return [attention](Call& call) { attention.forward(call); };
+  return [attention, one_query = OneQuery(p)](Call& call) {
+    if (!one_query.run(call)) attention.forward(call);
+  };
+}
 
 TENON_OPS(pack) {
   attention_schema(pack, "FusedAttention")
@@ -419,8 +328,7 @@ TENON_OPS(pack) {
       .shape([](Infer& c) { c.set(0, stored_dims(c, result)); })
       .gradient(attention_gradient)
       .expansion(expand_attention)
-      .kernel<float>(
-          [](Prepare& p) -> Run { return [attention = Attention(p, false)](Call& call) { attention.forward(call); }; })
+      .kernel(DType::float32, prepare_attention)
       .example(
           "(float[2, 19, 3, 8] x, float[2, 3, 8, 21] k, float[2, 3, 21, 5] v) => (float[2, 3, 19, 5] y) { "
           "q = Transpose <perm = [0, 2, 1, 3]> (x)  s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }");
@@ -441,4 +349,4 @@ TENON_OPS(pack) {
           [](Prepare& p) -> Run { return [attention = Attention(p, true)](Call& call) { attention.backward(call); }; });
 }
 
-}  // namespace tenon
+}  // namespace tenon::fused

@@ -1,0 +1,101 @@
+#include "plugins/nn/attention/operands.hpp"
+
+#include <numeric>
+
+namespace tenon::fused {
+namespace {
+
+template <class T>
+PerAxis<T> to_logical(const PerAxis<T>& stored, const Ints& order) {
+  PerAxis<T> logical;
+  for (const int64_t axis : order) logical.push_back(stored[axis]);
+  return logical;
+}
+
+Dims to_stored(const Dims& logical, const Ints& order) {
+  Dims stored = logical;
+  for (int i = 0; i < logical.size(); ++i) stored[order[i]] = logical[i];
+  return stored;
+}
+
+/// Grouped keys and values stand for their repeated heads, and for no more rows than the extent has.
+Dims logical_dims(const Signature& s, Operand operand) {
+  Dims dims = to_logical(s.input(operand).dims(), order_of(s, operand, s.input(operand).rank()));
+  if (operand == query || !s.has_attribute("groups")) return dims;
+  const auto groups = s.attribute<int64_t>("groups");
+  require(groups >= 1 && dims.size() >= 3, "groups is ", groups, " for a rank of ", dims.size(),
+          ", but must be positive, for a rank of 3 or more");
+  dims[-3] = dims[-3] * groups;
+  if (!s.input(extent_input)) return dims;
+  const Dim length = s.input(extent_input).dims()[-2];
+  require(!length.known() || !dims[-2].known() || length.raw() <= dims[-2].raw(), "the extent has ", length,
+          " rows, but K or V only ", dims[-2]);
+  dims[-2] = length;
+  return dims;
+}
+
+}  // namespace
+
+Op attention_schema(const Pack& pack, const char* name) {
+  return pack.op("ai.tenon", name, 1)
+      .input("Q", "T", param::broadcasts)
+      .input("K", "T", param::broadcasts)
+      .input("V", "T", param::broadcasts)
+      .input("mask", "T", param::optional | param::broadcasts)
+      .type("T", floats)
+      .attribute("scale", 1.0F)
+      .attribute("is_causal", 0)
+      .choice("masking", {"add", "select", "skip"})
+      .attribute("nan_to_zero", 0)
+      .optional<Ints>("q_perm")
+      .optional<Ints>("k_perm")
+      .optional<Ints>("v_perm")
+      .optional<Ints>("y_perm");
+}
+
+Ints order_of(const AttributeReader& node, int operand, int rank) {
+  Ints identity(rank);
+  std::iota(identity.begin(), identity.end(), 0);
+  if (operand == mask) return identity;
+  const Ints order = node.attribute_or(order_names[operand], identity);
+  require(std::is_permutation(order.begin(), order.end(), identity.begin(), identity.end()) && order.back() == rank - 1,
+          order_names[operand], " is ", order, ", but must permute ", rank, " axes and keep the last");
+  return order;
+}
+
+std::array<Dims, operand_count> full_dims(const Signature& s) {
+  const int rank = s.input(query).rank();
+  require(rank >= 2 && s.input(key).rank() == rank && s.input(value).rank() == rank &&
+              (!s.input(mask) || s.input(mask).rank() <= rank),
+          "Q has rank ", rank, ", but it must be 2 or more, as that of K and V, and no less than the mask's");
+  const Dims q = logical_dims(s, query);
+  const Dims k = logical_dims(s, key);
+  const Dims v = logical_dims(s, value);
+  Dims scores =
+      broadcast(broadcast(q.slice(0, rank - 2), k.slice(0, rank - 2)), v.slice(0, rank - 2)).append({q[-2], k[-2]});
+  if (s.input(mask)) scores = broadcast(scores, s.input(mask).dims());
+  const Dim width = same(q[-1], k[-1], "the head sizes of Q and K");
+  const Dim keys = same(scores[-1], v[-2], "the lengths of K and V");
+  const auto matrices = [&](Dim rows, Dim columns) { return scores.slice(0, rank - 2).append({rows, columns}); };
+  return {matrices(scores[-2], width), matrices(keys, width), matrices(keys, v[-1]), matrices(scores[-2], keys),
+          matrices(scores[-2], v[-1])};
+}
+
+Dims stored_dims(const Signature& s, int operand) {
+  const Dims dims = full_dims(s)[operand];
+  return to_stored(dims, order_of(s, operand, dims.size()));
+}
+
+Layout layout_of(const Prepare& p, Operand operand, TypeView tensor) {
+  if (!tensor) return {};
+  const Dims full = full_dims(p)[operand];
+  Shape shape = Shape::filled(full.size() - tensor.rank(), 1).append(tensor.shape());
+  Layout layout{{}, to_logical(broadcast_strides(shape, shape), order_of(p, operand, full.size()))};
+  for (const Dim size : full.slice(0, full.size() - 2)) layout.heads.push_back(size.raw());
+  layout.row_stride = layout.strides[-2];
+  if (operand == key || operand == value) layout.groups = p.attribute_or<int64_t>("groups", 1);
+  if (layout.groups > 1) layout.heads[-1] = std::max<int64_t>(layout.heads[-1] / layout.groups, 1);
+  return layout;
+}
+
+}  // namespace tenon::fused
