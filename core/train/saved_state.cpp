@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "core/train/session_state.hpp"
+#include "tenon/support/log.hpp"
 #include "tenon/support/text.hpp"
 
 namespace tenon {
@@ -88,6 +89,20 @@ double read_counter(const Tensors& counters, const char* name) {
   return number;
 }
 
+/// Returns whether all are saved. One that a pattern matches by an alias may be absent, because a release that did not
+/// know the alias left it frozen.
+bool check_weights(const Tensors& saved, const TrainedModel& model) {
+  std::vector<std::string> absent;
+  for (const WeightInfo& info : model.infos()) {
+    const std::string& name = info.value.name;
+    if (!model.weights().contains(name) || saved.contains(name)) continue;
+    require(model.chosen_by_alias().contains(name), "the saved state lacks the weight '", name, "'");
+    absent.push_back(name);
+  }
+  if (!absent.empty()) log::warning("the saved state did not train these, which train from now on: " + join(absent));
+  return absent.empty();
+}
+
 void check_carried(Tensors& values, const std::vector<Carried>& carried) {
   for (auto& [name, value] : values) {
     const auto found = std::ranges::find(carried, name, [](const Carried& one) { return one.input.name; });
@@ -170,9 +185,7 @@ void TrainingSession::set_state(const Tensors& state) {
   optimizer = s.setup.layout.distribute(optimizer, Layout::Kind::optimizer);
   for (auto& [name, tensor] : initializers) tensor = checked(name, tensor, s.setup.model);
   for (auto& [name, tensor] : optimizer) tensor = tensor.clone();
-  for (const auto& [name, group] : s.setup.model.weights()) {
-    require(initializers.contains(name), "the saved state lacks the weight '", name, "'");
-  }
+  const bool has_all_weights = check_weights(initializers, s.setup.model);
   check_carried(carried, s.setup.model.interface().carried);
   const auto steps_done = static_cast<int64_t>(read_counter(counters, steps_name));
 
@@ -180,7 +193,7 @@ void TrainingSession::set_state(const Tensors& state) {
   s.progress.steps_done = steps_done;
   assign(std::move(initializers), s.variables);
   s.variables.optimizer = std::move(optimizer);
-  s.variables.restored = steps_done > 0;
+  s.variables.restored = steps_done > 0 && has_all_weights;
   s.training_values.values = std::move(carried);
   s.forget_accumulated();
 }

@@ -29,6 +29,7 @@ class TrainedModel {
   const std::vector<WeightInfo>& infos() const { return prepared_.infos; }
   const std::vector<Tie>& ties() const { return prepared_.ties; }
   const std::set<std::string>& stopped() const { return prepared_.stopped; }
+  const std::set<std::string>& chosen_by_alias() const { return prepared_.chosen_by_alias; }
   /// Those that train on this replica, each with its optimizer's group.
   const std::map<std::string, size_t>& weights() const { return weights_; }
   /// The initializers as the file has them. Without data, if only other stages hold one.

@@ -105,6 +105,10 @@ std::string why_no_weight(const Value& value, const Reach& reach, const ImportMa
   return holds_infinity(value.type) ? "it is a mask that holds an infinity" : "";
 }
 
+bool matches_name(const std::string& pattern, const std::string& name) {
+  return name == pattern || fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
 bool is_named_in_full(const Graph& source, const Value& value, const std::vector<Setting>& patterns) {
   const std::vector<std::string> names = names_for(source, value.name);
   return std::ranges::any_of(patterns, [&](const Setting& each) { return std::ranges::count(names, each.text) > 0; });
@@ -153,9 +157,8 @@ void turn_inputs_into_weights(Graph& source, const Setting& init) {
 }  // namespace
 
 bool matches(const Graph& source, const std::string& pattern, const std::string& name) {
-  return std::ranges::any_of(names_for(source, name), [&](const std::string& candidate) {
-    return candidate == pattern || fnmatch(pattern.c_str(), candidate.c_str(), 0) == 0;
-  });
+  return std::ranges::any_of(names_for(source, name),
+                             [&](const std::string& candidate) { return matches_name(pattern, candidate); });
 }
 
 PreparedWeights prepare_weights(Graph& source, const Registry& registry, const std::vector<const Value*>& loss_sources,
@@ -208,8 +211,10 @@ PreparedWeights prepare_weights(Graph& source, const Registry& registry, const s
   if (options.trainable) {
     for (const auto& [value, index] : weights) decide(infos[index], false, "no `trainable` pattern matches it");
   }
+  std::set<std::string> chosen_by_alias;
   for (const Setting& pattern : trainable) {
-    for_each_match(pattern, pattern.as_string(), [&](Value&, WeightInfo& info) {
+    for_each_match(pattern, pattern.as_string(), [&](Value& value, WeightInfo& info) {
+      if (!matches_name(pattern.text, value.name)) chosen_by_alias.insert(value.name);
       decide(info, true, "it matches the `trainable` pattern '" + pattern.text + "'");
     });
   }
@@ -233,7 +238,7 @@ PreparedWeights prepare_weights(Graph& source, const Registry& registry, const s
     const Dims dims = tie.is_transposed ? Dims{table.shape()[1], table.shape()[0]} : table.dims();
     infos.push_back({{tie.copy, Tensor::of_type(table.dtype(), dims)}, false, "it is tied to '" + tie.table + "'"});
   }
-  return {std::move(infos), std::move(ties), std::move(unstopped.stopped)};
+  return {std::move(infos), std::move(ties), std::move(unstopped.stopped), std::move(chosen_by_alias)};
 }
 
 std::vector<WeightInfo> judge_weights(const Model& model, const SessionOptions& options,

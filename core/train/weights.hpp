@@ -17,7 +17,8 @@ bool matches(const ir::Graph& source, const std::string& pattern, const std::str
 struct PreparedWeights {
   std::vector<WeightInfo> infos;  ///< of each float initializer
   std::vector<Tie> ties;
-  std::set<std::string> stopped;  ///< the values that `stop_gradient` names
+  std::set<std::string> stopped;          ///< the values that `stop_gradient` names
+  std::set<std::string> chosen_by_alias;  ///< the weights that a `trainable` pattern matches, but not by their own name
 };
 
 /// Applies the packs' import rules, the ties and `init` to a source graph, and judges each of its float initializers.

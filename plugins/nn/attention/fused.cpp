@@ -41,23 +41,21 @@ class Lookahead {
 
 class Attention {
  public:
-  Attention(const Prepare& p, bool backward)
+  Attention(const Prepare& p, const Operands& operands, bool backward)
       : scale_(p.attribute<float>("scale")),
         masking_(masking_mode(p)),
         nan_to_zero_(p.attribute<bool>("nan_to_zero")),
         causal_(p.attribute<bool>("is_causal")),
-        backward_(backward) {
-    const auto dims = full_dims(p);
-    queries_ = dims[query][-2].raw();
-    keys_ = dims[key][-2].raw();
-    width_ = dims[key][-1].raw();
-    value_width_ = dims[value][-1].raw();
-    heads_ = dims[query].product(0, dims[query].size() - 2).raw();
+        backward_(backward),
+        heads_(operands.heads),
+        queries_(operands.queries),
+        keys_(operands.keys),
+        width_(operands.width),
+        value_width_(operands.value_width) {
+    std::ranges::copy(operands.layouts, inputs_);
     for (const Operand i : {query, key, value, mask}) {
-      inputs_[i] = layout_of(p, i, p.input(i));
-      if (backward) gradients_[i] = layout_of(p, i, p.output(i));
+      if (backward) gradients_[i] = operands.layout_of(p, i, p.output(i));
     }
-    inputs_[result] = layout_of(p, result, backward ? p.input(result) : p.output(0));
 
     // A block's scores should stay in the first two caches. A causal block skips the keys after its last query.
     constexpr int64_t cached_scores = 1 << 14;
@@ -314,9 +312,11 @@ Values expand_attention_gradient(Rule& r) {
 }  // namespace
 
 Run prepare_attention(Prepare& p) {
-  const Attention attention(p, false);
-  if (!OneQuery::serves(p)) return [attention](Call& call) { attention.forward(call); };
-  return [attention, one_query = OneQuery(p)](Call& call) {
+  const Operands operands(p, p.output(0));
+  const Attention attention(p, operands, false);
+  if (operands.queries != 1 || operands.keys == 0 || p.attribute<bool>("is_causal"))
+    return [attention](Call& call) { attention.forward(call); };
+  return [attention, one_query = OneQuery(p, operands)](Call& call) {
     if (!one_query.run(call)) attention.forward(call);
   };
 }
@@ -345,8 +345,9 @@ TENON_OPS(pack) {
         c.expect(result, "dY", stored_dims(c, result));
       })
       .expansion(expand_attention_gradient)
-      .kernel<float>(
-          [](Prepare& p) -> Run { return [attention = Attention(p, true)](Call& call) { attention.backward(call); }; });
+      .kernel<float>([](Prepare& p) -> Run {
+        return [attention = Attention(p, Operands(p, p.input(result)), true)](Call& call) { attention.backward(call); };
+      });
 }
 
 }  // namespace tenon::fused

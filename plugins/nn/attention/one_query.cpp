@@ -23,19 +23,13 @@ int64_t heads_that_share(const Layout& layout) {
 
 }  // namespace
 
-bool OneQuery::serves(const Prepare& p) {
-  const auto dims = full_dims(p);
-  return dims[query][-2] == 1 && dims[key][-2].raw() > 0 && !p.attribute<bool>("is_causal");
-}
-
-OneQuery::OneQuery(Prepare& p) : scale_(p.attribute<float>("scale")) {
-  const auto dims = full_dims(p);
-  heads_ = dims[query].product(0, dims[query].size() - 2).raw();
-  keys_ = dims[key][-2].raw();
-  width_ = dims[key][-1].raw();
-  value_width_ = dims[value][-1].raw();
-  for (const Operand i : {query, key, value, mask}) layouts_[i] = layout_of(p, i, p.input(i));
-  layouts_[result] = layout_of(p, result, p.output(0));
+OneQuery::OneQuery(Prepare& p, const Operands& operands)
+    : scale_(p.attribute<float>("scale")),
+      heads_(operands.heads),
+      keys_(operands.keys),
+      width_(operands.width),
+      value_width_(operands.value_width) {
+  std::ranges::copy(operands.layouts, layouts_);
   sharing_ = std::min(heads_that_share(layouts_[key]), heads_that_share(layouts_[value]));
   pieces_ = ceil_div(keys_, piece_keys);
   stride_ = round_up(keys_, 16);

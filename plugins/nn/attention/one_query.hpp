@@ -8,8 +8,8 @@ namespace tenon::fused {
 
 class OneQuery {
  public:
-  static bool serves(const Prepare& p);
-  explicit OneQuery(Prepare& p);
+  /// For a node that has keys, and is not causal.
+  OneQuery(Prepare& p, const Operands& operands);
 
   /// False if a result is NaN, which the general kernel may have a rule for.
   bool run(const Call& call) const;

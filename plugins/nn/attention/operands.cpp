@@ -56,8 +56,8 @@ Op attention_schema(const Pack& pack, const char* name) {
 Ints order_of(const AttributeReader& node, int operand, int rank) {
   Ints identity(rank);
   std::iota(identity.begin(), identity.end(), 0);
-  if (operand == mask) return identity;
-  const Ints order = node.attribute_or(order_names[operand], identity);
+  if (operand == mask || !node.has_attribute(order_names[operand])) return identity;
+  const auto order = node.attribute<Ints>(order_names[operand]);
   require(std::is_permutation(order.begin(), order.end(), identity.begin(), identity.end()) && order.back() == rank - 1,
           order_names[operand], " is ", order, ", but must permute ", rank, " axes and keep the last");
   return order;
@@ -86,12 +86,23 @@ Dims stored_dims(const Signature& s, int operand) {
   return to_stored(dims, order_of(s, operand, dims.size()));
 }
 
-Layout layout_of(const Prepare& p, Operand operand, TypeView tensor) {
+Operands::Operands(const Prepare& p, TypeView y) {
+  const auto dims = full_dims(p);
+  for (const Dim size : dims[query].slice(0, dims[query].size() - 2)) leading.push_back(size.raw());
+  heads = leading.product();
+  queries = dims[query][-2].raw();
+  keys = dims[key][-2].raw();
+  width = dims[key][-1].raw();
+  value_width = dims[value][-1].raw();
+  for (const Operand i : {query, key, value, mask}) layouts[i] = layout_of(p, i, p.input(i));
+  layouts[result] = layout_of(p, result, y);
+}
+
+Layout Operands::layout_of(const Prepare& p, Operand operand, TypeView tensor) const {
   if (!tensor) return {};
-  const Dims full = full_dims(p)[operand];
-  Shape shape = Shape::filled(full.size() - tensor.rank(), 1).append(tensor.shape());
-  Layout layout{{}, to_logical(broadcast_strides(shape, shape), order_of(p, operand, full.size()))};
-  for (const Dim size : full.slice(0, full.size() - 2)) layout.heads.push_back(size.raw());
+  const int rank = leading.size() + 2;
+  const Shape shape = Shape::filled(rank - tensor.rank(), 1).append(tensor.shape());
+  Layout layout{leading, to_logical(broadcast_strides(shape, shape), order_of(p, operand, rank))};
   layout.row_stride = layout.strides[-2];
   if (operand == key || operand == value) layout.groups = p.attribute_or<int64_t>("groups", 1);
   if (layout.groups > 1) layout.heads[-1] = std::max<int64_t>(layout.heads[-1] / layout.groups, 1);

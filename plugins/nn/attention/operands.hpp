@@ -47,6 +47,17 @@ struct Layout {
   int64_t groups = 1;  ///< so many neighbouring heads of the queries share one of these
 };
 
-Layout layout_of(const Prepare& p, Operand operand, TypeView tensor);
+/// The sizes and layouts of a prepared node.
+struct Operands {
+  /// `y` is the result, or its gradient.
+  Operands(const Prepare& p, TypeView y);
+
+  /// Of a tensor that is stored as that operand is.
+  Layout layout_of(const Prepare& p, Operand operand, TypeView tensor) const;
+
+  Shape leading;  ///< the axes before the matrices
+  int64_t heads, queries, keys, width, value_width;
+  Layout layouts[operand_count];
+};
 
 }  // namespace tenon::fused

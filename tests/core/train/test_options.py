@@ -1,6 +1,7 @@
 """What a step trains: refused steps, ties, stops, targets and carried state."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -136,3 +137,19 @@ def test_state_is_carried_through_an_epoch_and_a_checkpoint_and_validation_has_i
         log = trainer.fit(data, data, steps=steps, resume=steps > 4, progress=False)
     assert_same(trainer.weights(), {"w": weight.detach().numpy()})
     assert log[-1]["val_loss"] == pytest.approx(one_pass(False), rel=1e-4)
+
+
+def test_a_checkpoint_from_before_a_name_was_recovered_still_opens(tmp_path):
+    model = with_weights("g (float[N, 3] x) => (y) { p = MatMul(x, w)  y = Add(p, b) }")
+    names = {"w": "onnx::MatMul_7", "b": "fc.bias"}
+    for node in model.graph.node:
+        node.name, node.input[1] = f"/fc/{node.op_type}", names[node.input[1]]
+    values = {"onnx::MatMul_7": random(3, 3), "fc.bias": random(3)}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in values.items())
+    model.producer_name, batch = "pytorch", {"x": random(4, 3), "t": random(4, 3)}
+    before, now = (tenon.TrainingSession(model, loss=MSE, optimizer="adam", trainable=[p]) for p in ("fc.bias", "fc.*"))
+    before.step(batch)
+    before.save_checkpoint(tmp_path / "c.safetensors")
+    now.load_checkpoint(tmp_path / "c.safetensors")
+    assert_same(now.weights(), values | before.weights())
+    assert now.step(batch) == before.step(batch)
