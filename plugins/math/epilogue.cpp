@@ -1,14 +1,20 @@
 // Moves the additions and activations that follow a product into it.
+#include <algorithm>
+
 #include "plugins/common/product_operands.hpp"
 #include "plugins/math/rules.hpp"
 
 namespace tenon {
 namespace {
 
+/// The ops whose schemas are with_epilogue().
+constexpr const char* fused_products[] = {"ai.tenon.FusedMatMul", "ai.tenon.QuantizedMatMul", "ai.tenon.QuantizedConv",
+                                          "ai.tenon.PackedDequantizeMatMul"};
+
 /// The product that gives a float32 value, if its epilogue has no activation yet.
 Node open_product(Value y) {
   const Node node = y.producer();
-  const bool fused = node.is("ai.tenon.FusedMatMul") || node.is("ai.tenon.QuantizedMatMul");
+  const bool fused = std::ranges::any_of(fused_products, [&](const char* op) { return node.is(op); });
   const bool open = fused && y.dtype() == DType::float32 && node.attribute<std::string_view>("activation") == "none";
   return open ? node : Node();
 }

@@ -1,6 +1,5 @@
 // ONNX's convolutions. Each moves its channels last and hands over to the ops of channels_last.cpp and fold.cpp;
 // between layers, the transposes cancel.
-#include "plugins/common/index_arithmetic.hpp"
 #include "plugins/nn/convolution/channels_last.hpp"
 
 namespace tenon {
@@ -66,47 +65,6 @@ Values conv_transpose(Rule& r) {
   return add_bias(to_channels_first(y, rank), r.input(2));
 }
 
-Value less_zero_point(Value x, Value zero, int rank) {
-  return zero ? cast(x, DType::int32) - along_first_axis(cast(zero, DType::int32), rank) : cast(x, DType::int32);
-}
-
-/// One group, as a product of bytes. Its windows are padded with 0 instead of the zero point z, so the second term is
-/// z times the sum of the weights that lie inside the image.
-Value byte_conv(const Rule& r, Value x, Value filter, Value x_zero, Value filter_zero) {
-  const int rank = rank_of(r, filter);
-  check_kernel_shape(r, filter);
-  const auto windows = [&](Value image) {
-    return merge_axes(
-        emit("ai.tenon.Unfold", {to_channels_last(image, rank), shape_of(filter, 2)}, r.attributes({"group"})), -2);
-  };
-  const auto matrix = [&](Value weights) { return transpose(merge_axes(to_channels_last(weights, rank), 1), {1, 0}); };
-  Value sums = emit("MatMulInteger", {windows(x), matrix(filter), Value(), filter_zero});
-  if (x_zero) {
-    const Value plane = expand(cast(reshape(x_zero, ints({})), DType::float64), concat({ints({1, 1}), shape_of(x, 2)}));
-    const Value weights = reduce("ReduceSum", less_zero_point(filter, filter_zero, rank), {1}, true);
-    sums = sums - cast(emit("MatMul", {windows(plane), matrix(cast(weights, DType::float64))}), DType::int32);
-  }
-  return to_channels_first(sums, rank);
-}
-
-Value conv_integer(const Rule& r, Value x, Value filter, Value x_zero, Value filter_zero) {
-  if (r.attribute<int64_t>("group") == 1) return byte_conv(r, x, filter, x_zero, filter_zero);
-  // So many products of two bytes add up exactly in float32.
-  constexpr int64_t exact_terms = (1 << 24) / (255 * 255);
-  const bool is_short = filter.has_shape() && filter.shape().product(1) <= exact_terms;
-  const DType dtype = is_short ? DType::float32 : DType::float64;
-  const Value image = less_zero_point(x, x_zero ? reshape(x_zero, ints({})) : x_zero, 1);
-  const Value weights = less_zero_point(filter, filter_zero, rank_of(r, filter));
-  return cast_codes(convolve(r, cast(image, dtype), cast(weights, dtype), Value()), DType::int32);
-}
-
-Values qlinear_conv(Rule& r) {
-  const Value sums = add_bias(conv_integer(r, r.input(0), r.input(3), r.input(2), r.input(5)), r.input(8));
-  const Value scale = along_first_axis(r.input(1) * r.input(4) / r.input(6), sums.rank() - 1);
-  return emit("QuantizeLinear",
-              {cast(sums, DType::float32) * scale, scalar(DType::float32, 1), reshape(r.input(7), ints({}))});
-}
-
 /// Where each tap of each window lies along one axis before its offset, as [kernel..., positions...] broadcasts.
 Value tap_positions(const Rule& r, int axis, int axes) {
   const auto steps = [&](Value tensor, int64_t step, int place) {
@@ -153,12 +111,9 @@ Values deform_conv(Rule& r) {
   return add_bias(reshape(y, concat({shape_of(x, 0, 1), shape_of(filter, 0, 1), positions})), r.input(3));
 }
 
-Op conv_schema(const Pack& pack, const char* name, int since) {
-  return with_window(pack.op(name, since)).attribute("group", 1);
-}
-
 Op float_conv_schema(const Pack& pack, const char* name) {
-  return conv_schema(pack, name, 1)
+  return with_window(pack.op(name, 1))
+      .attribute("group", 1)
       .traits(trait::safe_in_bf16)
       .input("X", "T")
       .input("W", "T")
@@ -170,8 +125,6 @@ Op float_conv_schema(const Pack& pack, const char* name) {
 }  // namespace
 
 TENON_OPS(pack) {
-  constexpr TypeSet bytes = DType::int8 | DType::uint8;
-
   float_conv_schema(pack, "Conv")
       .doc("Correlates X [N, C, ...] with the filters W [M, C / group, ...], and adds B.")
       .hint<std::string>("__partials_type")
@@ -186,38 +139,6 @@ TENON_OPS(pack) {
       .optional<Ints>("output_shape")
       .expansion(conv_transpose)
       .example("[2, 4, 3, 4], [4, 3, 3, 2], [3] <strides = [2, 1]>");
-
-  conv_schema(pack, "ConvInteger", 10)
-      .doc("Conv of 8-bit integers less their zero points, summed in 32 bits.")
-      .traits(trait::surrogate_gradient)
-      .input("x", "T1")
-      .input("w", "T2")
-      .input("x_zero_point", "T1", param::optional)
-      .input("w_zero_point", "T2", param::optional)
-      .output("y", DType::int32)
-      .type("T1", bytes)
-      .type("T2", bytes)
-      .expansion([](Rule& r) { return conv_integer(r, r.input(0), r.input(1), r.input(2), r.input(3)); });
-
-  conv_schema(pack, "QLinearConv", 10)
-      .doc("Conv of quantized tensors, quantized again.")
-      .traits(trait::surrogate_gradient)
-      .input("x", "T1")
-      .input("x_scale", DType::float32, param::setting)
-      .input("x_zero_point", "T1")
-      .input("w", "T2")
-      .input("w_scale", DType::float32, param::setting)
-      .input("w_zero_point", "T2")
-      .input("y_scale", DType::float32, param::setting)
-      .input("y_zero_point", "T3")
-      .input("B", DType::int32, param::optional)
-      .output("y", "T3")
-      .type("T1", bytes)
-      .type("T2", bytes)
-      .type("T3", bytes)
-      .expansion(qlinear_conv)
-      .example(
-          "[1, 2, 4, 4] in 0..99, []{0.1}, []{3}, int8[3, 2, 2, 2] in -9..9, []{0.1}, int8[]{0}, []{0.3}, uint8[]{99}");
 
   pack.op("DeformConv", 19)
       .doc("Conv whose taps are moved by offset, read by linear interpolation and weighted by mask.")

@@ -98,7 +98,7 @@ Values max_pool(Rule& r) {
   const DType dtype = r.input(0).dtype();
   const Value x = to_channels_last(floats.contains(dtype) ? r.input(0) : cast(r.input(0), DType::float32), rank);
   const Value y = emit("ai.tenon.ChannelsLastMaxPool", {x}, r.attributes({"storage_order"}));
-  Values results = cast_codes(to_channels_first(y, rank), dtype);
+  Values results = to_channels_first(cast_codes(y, dtype), rank);
   if (r.output(1)) results.push_back(to_channels_first(emit("ai.tenon.MaxPoolIndices", {x, y}, r.attributes()), rank));
   return results;
 }

@@ -18,12 +18,6 @@ KERNEL_TESTS = {
     "test_matmul.py": ["test_every_edge_of_the_tiles", "test_epilogues"],
     "test_bf16.py": ["test_every_edge_of_the_tiles", "test_rounding_is_to_the_nearest_even"],
     "test_along_axis.py": ["test_long_searches_with_ties_and_nan"],
-    "test_quantized.py": [
-        "test_a_few_large_weights_among_small_ones",
-        "test_weights_around_the_size_at_which_rows_are_added_in_16_bits",
-        "test_products_are_exact",
-        "test_dynamically_quantized_layer",
-    ],
 }
 
 
