@@ -70,9 +70,16 @@ std::vector<Tensor> evaluate(const ir::Node& node) {
   return made;
 }
 
+/// The quantized filters of a network's first layers are tiny, but meet its largest activations.
+bool is_quantized_weight(const ir::Value* input) {
+  return input != nullptr && input->type.rank() >= 2 && size_of(input->type.dtype()) == 1 &&
+         input->type.dtype() != DType::boolean;
+}
+
 bool should_wait(const ir::Node& node, const KnownInputs& inputs) {
   const auto is_compact = [&](const Tensor& type) { return !type.has_shape() || 2 * type.bytes() < 3 * inputs.bytes; };
-  return is_implicit_rounding(node) || (inputs.bytes >= weight_bytes && !every_output(node, is_compact));
+  const bool reads_weight = inputs.bytes >= weight_bytes || std::ranges::any_of(node.inputs, is_quantized_weight);
+  return is_implicit_rounding(node) || (reads_weight && !every_output(node, is_compact));
 }
 
 }  // namespace
