@@ -137,14 +137,18 @@ Value leading_codes(Value bytes, int bits, int64_t count) {
               DType::uint8);
 }
 
-/// Layer i, counted from 0.
+/// Of layer i, counted from 0.
+int expert_bits(const Rule& r, int i) {
+  return r.attribute_or(text("fc", i + 1, "_expert_weight_bits").c_str(), r.attribute<int>("expert_weight_bits"));
+}
+
 ExpertLayer quantized_layer(const Rule& r, int i) {
   const Value codes = r.input(2 + 3 * i);
   const Value scales = r.input(3 + 3 * i);
   const Value zero_points = r.input(11 + i);
   if (!codes) return {Value(), r.input(4 + 3 * i)};
   const std::string name = text("fc", i + 1);
-  const auto bits = r.attribute_or(text(name, "_expert_weight_bits").c_str(), r.attribute<int>("expert_weight_bits"));
+  const int bits = expert_bits(r, i);
   require(bits == 2 || bits == 3 || bits == 4 || bits == 8, name, " has ", bits,
           " bits, but 2, 3, 4 or 8 are expected");
   require(scales && codes.has_shape() && codes.rank() == 3, name,
@@ -173,15 +177,16 @@ ExpertLayer quantized_layer(const Rule& r, int i) {
   return {codes, r.input(4 + 3 * i), multiply};
 }
 
-// ONNX Runtime's CPU kernel normalizes a softmax, whatever the attribute says.
 Values quantized_experts(Rule& r) {
   for (int i = 15; i < r.input_count(); ++i)
     require(!r.input(i), "input ", i, " is a scale for weights of FP4 or FP8, but quant_type is int");
   require(r.attribute<int64_t>("weights_prepacked") != 1, "weights_prepacked names the layout of one GPU's kernels");
   const Value given = r.input(14);
   if (r.input(1).has_rank()) expect_dims(given, "router_weights", r.input(1).dims());
+  // ONNX Runtime's CPU kernel normalizes a softmax whatever the attribute says, but for weights of 3 bits.
+  const bool follows_attribute = given || expert_bits(r, 0) == 3 || expert_bits(r, 1) == 3;
   return mix_experts(r, {quantized_layer(r, 0), quantized_layer(r, 1), quantized_layer(r, 2)},
-                     route(r, given, !given || r.attribute<bool>("normalize_routing_weights")));
+                     route(r, given, !follows_attribute || r.attribute<bool>("normalize_routing_weights")));
 }
 
 Op experts_schema(const Pack& pack, const char* name, const char* doc) {
