@@ -157,14 +157,14 @@ Op define_dft(const Pack& pack, int since) {
 Values expand_stft(Rule& r) {
   Value signal = r.input(0);
   const Value window = r.input(2);
-  require(window || r.input(3), "either window or frame_length must be given");
   require(constant_number(r.input(1)).value_or(1) > 0, "frame_step is ", constant_number(r.input(1)).value_or(1),
           ", but it must be positive");
   // PyTorch leaves out the last axis of a real signal.
   if (signal.has_rank() && signal.rank() == 2) signal = unsqueeze(signal, {2});
   if (signal.has_rank())
     require(signal.rank() == 3, "signal has the shape ", signal.dims(), ", but rank 2 or 3 is expected");
-  const Value frame_length = as_index(r.input(3) ? r.input(3) : shape_of(window));
+  const Value usual_length = window ? shape_of(window) : shape_of(signal, 1, 2);
+  const Value frame_length = as_index(r.input(3) ? r.input(3) : usual_length);
   const Value starts = range(as_index(shape_of(signal, 1, 2)) - frame_length + 1, as_index(r.input(1)));
   Value frames = emit("Gather", {signal, unsqueeze(starts, {1}) + range(frame_length)}, {{"axis", 1}});
   if (window) frames = frames * reshape(window, concat({unsqueeze(frame_length, {0}), ints({1})}));

@@ -67,7 +67,6 @@ def test_refusals():
     Op("DFT", random(1, 4, 2), onesided=1).refuses("onesided", "real")
     Op("DFT", random(1, 4, 2), 0).refuses("length is 0")
     Op("DFT", random(1, 4, 2), None, -1).refuses("axis -1")
-    Op("STFT", random(1, 9, 1), 2).refuses("window", "frame_length")
     Op("STFT", random(1, 9, 1), Const(0), None, 4).refuses("frame_step is 0")
     Op("MelWeightMatrix", 8, 16, 8000, 0.0, 9000.0).refuses("upper_edge_hertz", "9000")
 
@@ -76,3 +75,9 @@ def test_stft_takes_a_real_signal_without_its_last_axis():
     x = random(2, 20)
     spectra = np.fft.rfft(np.stack([x[:, start : start + 8] for start in (0, 5, 10)], 1).astype(float))
     Op("STFT", x, 5, None, 8).check(np.stack([spectra.real, spectra.imag], -1))
+
+
+def test_stft_without_a_window_or_a_length_has_one_frame():
+    x = random(2, 9, 1)
+    spectra = np.fft.rfft(x.swapaxes(1, 2).astype(float))
+    Op("STFT", x, 2).check(np.stack([spectra.real, spectra.imag], -1))
