@@ -136,7 +136,8 @@ class Placement {
       output->type.set_device(device_);
     }
     for (const ir::Attribute& attribute : node.attributes) {
-      if (!attribute.body.graph) continue;
+      // A recomputed node shares its bodies with the original.
+      if (!attribute.body.graph || !placed_bodies_.insert(attribute.body.graph.get()).second) continue;
       Emitter inner(context_, attribute.body.graph, &emitter_);
       place(inner, false);
     }
@@ -167,6 +168,7 @@ class Placement {
   Device* device_;
   std::unordered_map<const Value*, Value*> copies_;
   std::unordered_set<const Node*> unexpandable_;
+  std::unordered_set<const ir::Graph*> placed_bodies_;
 };
 
 }  // namespace

@@ -228,7 +228,9 @@ Value Masking::readable(Value x) const {
 
 TENON_OPS(pack) {
   pack.op("Attention", 23)
-      .doc("Scaled dot-product attention, with shared key heads, masks and a cache of past keys and values.")
+      .doc(
+          "Scaled dot-product attention, with shared key heads, masks, windows and a cache of past keys and values. "
+          "A query that sees no key gives 0, and what hidden keys hold does not matter.")
       .input("Q", "T1")
       .input("K", "T1")
       .input("V", "T2")
