@@ -104,6 +104,8 @@ Values widen(Emitter& emitter, const Node& node, DType wide) {
 
 void skip_implicit_rounding(Node& node, const Registry& registry) {
   if (node.input_count != 1 || !is_rounded(node.inputs[0]) || node.op != registry.role("cast")) return;
+  const ir::Attribute* to = node.attribute("to");
+  if (to != nullptr && to->ints == Ints{static_cast<int64_t>(node.inputs[0]->type.dtype())}) return;
   node.inputs[0] = ir::current(node.inputs[0]->producer->inputs[0]);
 }
 

@@ -22,7 +22,8 @@ std::optional<DType> wider_type(const ir::Node& node, bool has_kernel, const Con
 /// Emits the node on that type, between casts.
 Values widen(Emitter& emitter, const ir::Node& node, DType wide);
 
-/// Has a cast read what its input was before an implicit rounding.
+/// Has a cast read what its input was before an implicit rounding. A cast to the type that a value already has does
+/// nothing, as in ONNX Runtime.
 void skip_implicit_rounding(ir::Node& node, const Registry& registry);
 
 }  // namespace tenon

@@ -1,4 +1,5 @@
-// Support vector machines, in libsvm's layout. They work in float64, since distances come from differences of products.
+// Support vector machines, in libsvm's layout. Their products are in float64, since scores and distances are small
+// differences of large ones.
 #include <cmath>
 #include <numeric>
 
@@ -14,22 +15,32 @@ Value wide_list(const Rule& r, const char* name, const Shape& shape) {
 /// Each row of a with each row of b.
 Value row_products(Value a, Value b) { return emit("MatMul", {a, transpose(b, {1, 0})}); }
 
-/// [rows, support vectors]
-Value kernel_values(const Rule& r, int64_t vector_count) {
+/// factor |a - b|^2 for each row of a and each of b, as one product: [a, |a|^2, 1] with factor [-2 b, 1, |b|^2].
+Value squared_distances(Value a, Value b, double factor) {
+  const Value a_squared = reduce("ReduceSum", a * a, {1}, true);
+  const Value b_squared = reduce("ReduceSum", b * b, {1}, true);
+  return row_products(concat({a, a_squared, full_like(a_squared, 1)}, 1),
+                      factor * concat({-2 * b, full_like(b_squared, 1), b_squared}, 1));
+}
+
+/// [rows, vectors]. The radial kernel's are at most 1, and float32 is enough for them.
+Value kernel_values(const Rule& r, Value vectors) {
   const Floats parameters = r.attribute_or("kernel_params", Floats(3));
   require(parameters.size() == 3, "kernel_params is ", parameters, ", but gamma, coef0 and degree are expected");
   const double gamma = parameters[0];
   const auto kernel = r.attribute<std::string_view>("kernel_type");
   const Value x = feature_rows(r.input(0), DType::float64);
-  const Value vectors = wide_list(r, "support_vectors", {vector_count, -1});
+  if (kernel == "RBF") return emit("Exp", {cast(squared_distances(x, vectors, -gamma), DType::float32)});
   const Value products = row_products(x, vectors);
   if (kernel == "LINEAR") return products;
-  if (kernel == "RBF") {
-    const Value squares = reduce("ReduceSum", x * x, {1}, true) + reduce("ReduceSum", vectors * vectors, {1});
-    return emit("Exp", {(2 * products - squares) * gamma});
-  }
   const Value affine = products * gamma + parameters[1];
   return kernel == "POLY" ? emit("Pow", {affine, scalar(DType::float64, parameters[2])}) : emit("Tanh", {affine});
+}
+
+/// For each row of `coefficients`, its sum of kernel values.
+Value kernel_sums(const Rule& r, Value vectors, Value coefficients) {
+  const Value kernel = kernel_values(r, vectors);
+  return cast(row_products(kernel, cast(coefficients, kernel.dtype())), DType::float64);
 }
 
 /// Without support vectors, the coefficients are those of the features.
@@ -41,10 +52,13 @@ Value primal_scores(const Rule& r, int64_t count) {
 Values expand_svm_regressor(Rule& r) {
   const auto vector_count = r.attribute<int64_t>("n_supports");
   require(vector_count >= 0, "n_supports is ", vector_count);
-  Value y = vector_count == 0
-                ? primal_scores(r, 1)
-                : row_products(kernel_values(r, vector_count), wide_list(r, "coefficients", {1, vector_count})) +
-                      wide_list(r, "rho", {1});
+  Value y;
+  if (vector_count == 0) {
+    y = primal_scores(r, 1);
+  } else {
+    const Value vectors = wide_list(r, "support_vectors", {vector_count, -1});
+    y = kernel_sums(r, vectors, wide_list(r, "coefficients", {1, vector_count})) + wide_list(r, "rho", {1});
+  }
   if (r.attribute<bool>("one_class")) y = where(y > 0, 1, scalar(y.dtype(), -1));
   return final_scores(r, y);
 }
@@ -73,12 +87,12 @@ Value contest_scores(const Rule& r, const Ints& counts) {
     total = total + count;
   }
   const Value rho = wide_list(r, "rho", {classes * (classes - 1) / 2});
-  const Value kernel = kernel_values(r, total.raw());
+  const Value vectors = wide_list(r, "support_vectors", {total.raw(), -1});
   const Value coefficients = wide_list(r, "coefficients", {classes - 1, total.raw()});
   Values by_class;
   for (int64_t c = 0, start = 0; c < classes; start += counts[c++]) {
-    const auto own = [&](Value matrix) { return slice(matrix, 1, start, start + counts[c]); };
-    by_class.push_back(row_products(own(kernel), own(coefficients)));
+    const int64_t end = start + counts[c];
+    by_class.push_back(kernel_sums(r, slice(vectors, 0, start, end), slice(coefficients, 1, start, end)));
   }
   const Value sums = concat(by_class, 1);
   const Contests contests(classes);
@@ -179,6 +193,13 @@ void run_couple_classes(Call& call) {
   });
 }
 
+Values expand_distances(Rule& r) {
+  const Value squared = squared_distances(cast(r.input(0), DType::float64), cast(r.input(1), DType::float64), 1);
+  const Value bounded = emit("Relu", {squared});
+  return cast(r.attribute<std::string_view>("metric") == "euclidean" ? emit("Sqrt", {bounded}) : bounded,
+              r.input(0).dtype());
+}
+
 Op svm_op(const Pack& pack, const char* name) {
   return with_post_transform(ml_op(pack, name))
       .input("X", feature_types)
@@ -209,6 +230,16 @@ TENON_OPS(pack) {
       .attribute("one_class", 0)
       .expansion(expand_svm_regressor)
       .example("[3, 2] <coefficients = [1.0, 2.0], rho = [0.5]>");
+
+  pack.op("com.microsoft", "CDist", 1)
+      .doc("The distance from each row of A to each row of B, as exports of nearest neighbours may have it.")
+      .type("T", DType::float32 | DType::float64)
+      .input("A", "T")
+      .input("B", "T")
+      .output("C", "T")
+      .choice("metric", {"sqeuclidean", "euclidean"})
+      .expansion(expand_distances)
+      .example("[3, 2], [4, 2]");
 
   pack.op("ai.tenon", "CoupleClasses", 1)
       .doc("The probabilities of classes, from the first's chance in each pair of them.")

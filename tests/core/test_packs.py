@@ -71,7 +71,7 @@ def test_broken_packs_are_refused_and_the_others_load(tmp_path):
     shutil.copy(BUILD / "lib" / "libtenon.so", tmp_path / "no_entry.so")
     folders = [tmp_path, pack_of_tests("half_done"), pack_of_tests("from_the_future")]
     done = cli("ops", *(f"--plugins={folder}" for folder in folders))
-    for reason in ("cut short", "not a shared library", "tenon_pack_entry", "'Undeclared'", "version 1.99"):
+    for reason in ("cut short", "not a shared library", "tenon_pack_entry", "'Undeclared'", "needs version 1."):
         assert reason in done.stderr
     assert "LSTM" in done.stdout and "Fine" not in done.stdout
 

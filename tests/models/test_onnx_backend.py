@@ -55,8 +55,8 @@ DIFFERENT = {
     "training_dropout_default*": drops_some_and_scales_the_rest,
     "dft_inverse": is_the_exact_inverse,
     "dft_inverse_opset19": is_the_exact_inverse,
-    "logsoftmax_small_log_probability_*": is_within_rounding_of_one,
-    "sce_small_loss_*": is_within_rounding_of_one,
+    "logsoftmax_small_log_probability_float[36]*": is_within_rounding_of_one,
+    "sce_small_loss_float[36]*": is_within_rounding_of_one,
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": is_as_in_onnxruntime,
     "loop16_seq_none": is_as_expected,
 }

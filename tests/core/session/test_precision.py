@@ -46,5 +46,7 @@ def test_nor_does_an_expansion():
 def test_an_explicit_cast_still_rounds():
     found = run("w = Cast <to = 1> (x)  q = Mul(w, w)  h = Cast <to = 10> (q)  y = Sqrt(h)")
     assert np.array_equal(np.isinf(found), abs(X) > 256)
-    found = run("q = Mul(x, x)  h = Cast <to = 10> (q)  y = Sqrt(h)")
-    assert np.array_equal(np.isinf(found), abs(X) > 256)
+
+
+def test_a_cast_to_the_same_type_does_nothing():
+    assert np.array_equal(run("q = Mul(x, x)  h = Cast <to = 10> (q)  y = Sqrt(h)"), abs(X))

@@ -9,7 +9,6 @@ import pytest
 import tenon
 from support import ROOT, assert_close, cli, parse, random
 
-ONNX_TESTS = Path(onnx.__file__).parent / "backend/test/data/node"
 TEXT = """<ir_version: 8, opset_import: ["" : 17]>
 g (float[N, 2] x, float[2] b) => (float[N, 2] y) {
   s = Add (x, b)
@@ -128,9 +127,19 @@ def test_the_operators_page_is_current():
 
 
 def test_test():
-    for name in ("test_add", "test_sequence_insert_at_back"):
-        shutil.copytree(ONNX_TESTS / name, f"cases/{name}")
-    assert "2 passed, 0 failed" in cli("test", "cases").stdout
+    x, words = np.float32([1, 2]), np.array(["a", "é"], object)
+    for name, graph, inputs, output in [
+        ("test_add", "(float[2] x) => (float[2] sum) { sum = Add(x, x) }", [x], 2 * x),
+        ("test_insert", "(seq(float) s, float[2] x) => (seq(float) y) { y = SequenceInsert(s, x) }", [[x], x], [x, x]),
+        ("test_strings", "(string[2] x) => (string[2] y) { y = StringConcat(x, x) }", [words], words + words),
+    ]:
+        data = Path("cases", name, "test_data_set_0")
+        data.mkdir(parents=True)
+        onnx.save(parse(f"g {graph}"), data.parent / "model.onnx")
+        for stem, value in {"output_0": output, **{f"input_{i}": x for i, x in enumerate(inputs)}}.items():
+            convert = onnx.numpy_helper.from_list if isinstance(value, list) else onnx.numpy_helper.from_array
+            (data / f"{stem}.pb").write_bytes(convert(value).SerializeToString())
+    assert "3 passed, 0 failed" in cli("test", "cases").stdout
     shutil.copy("cases/test_add/test_data_set_0/input_0.pb", "cases/test_add/test_data_set_0/output_0.pb")
     assert "FAIL cases/test_add: test_data_set_0: 'sum' is" in cli("test", "cases/test_add", status=1).stdout
 

@@ -143,6 +143,13 @@ def test_preprocessing(dtype):
     imputer.check_values(np.where(x == 0, dtype([7, 8, 9]), x))
 
 
+def test_distances():
+    a, b = random(3, 5) + 100, random(4, 5) + 100
+    squared = ((a[:, None].astype(float) - b) ** 2).sum(-1)
+    Op("com.microsoft.CDist", a, b).check_values(squared)
+    Op("com.microsoft.CDist", a - 100, b - 100, metric="euclidean").check(np.sqrt(squared))
+
+
 def test_labels():
     words, codes = ["a", "?", "é"], [5, 0, 7]
     for x in (words, codes):
