@@ -7,7 +7,7 @@
 #include "tenon/pack.hpp"
 
 #define HWY_TARGET_INCLUDE "plugins/tensor/quantize.cpp"
-#include "plugins/common/simd-inl.hpp"
+#include "plugins/common/bytes-inl.hpp"
 
 // In these loops a scale or a zero point has one element, or with `varies` one for each of x.
 HWY_BEFORE_NAMESPACE();
@@ -37,13 +37,30 @@ void shift_and_scale(float* x, int64_t count, const float* scale, const float* z
   });
 }
 
+/// In one pass, for activations. `low` is the least code, and NaN becomes 0.
+void quantize_to_bytes(const float* x, int64_t count, float scale, float zero, float low, uint8_t* y) {
+  for_vectors(count, [&](int64_t i, auto part) HWY_ATTR {
+    const Vec steps = part.load(x + i) / splat(scale);
+    const Vec bounded = at_most(at_least(steps, splat(low - zero)), splat(low + 255 - zero));
+    const IntVec codes = nearest(hn::IfThenElse(hn::IsNaN(steps), splat(-zero), bounded));
+    store_bytes(codes + hn::Set(di, static_cast<int32_t>(zero)), y + i, part);
+  });
+}
+
+void dequantize_bytes(const uint8_t* x, int64_t count, float scale, float zero, float low, float* y) {
+  const IntVec flip = hn::Set(di, low < 0 ? 0x80 : 0);
+  for_vectors(count, [&](int64_t i, auto part) HWY_ATTR {
+    part.store((to_floats(hn::Xor(load_bytes(x + i, part), flip)) - splat(zero - low)) * splat(scale), y + i);
+  });
+}
+
 /// The least and the greatest of 0 and the elements that are not NaN.
 std::pair<float, float> range_with_zero(const float* x, int64_t count) {
   Vec low = zeros();
   Vec high = zeros();
   for_vectors(count, [&](int64_t i, auto part) HWY_ATTR {
-    low = at_most(low, hn::IfThenElseZero(part.load(x + i) < zeros(), part.load(x + i)));
-    high = at_least(high, hn::IfThenElseZero(part.load(x + i) > zeros(), part.load(x + i)));
+    low = at_most(low, part.load(x + i));
+    high = at_least(high, part.load(x + i));
   });
   return {-max_of(hn::Neg(low)), max_of(high)};
 }
@@ -179,11 +196,38 @@ void infer_quantize(Infer& c) {
   infer_pieces(c);
 }
 
+/// Whether a node converts between float32 and bytes, with one scale of float32.
+bool converts_plain_bytes(const Prepare& p, TypeView real, TypeView codes) {
+  return real.dtype() == DType::float32 && (codes.dtype() == DType::int8 || codes.dtype() == DType::uint8) &&
+         p.input(1).dtype() == DType::float32 && p.input(1).count() == 1;
+}
+
+/// Runs quantize_to_bytes() or dequantize_bytes() on a node's whole input.
+template <class From, class To>
+void convert_bytes(const Call& call, void (*loop)(const From*, int64_t, float, float, float, To*), float scale,
+                   float zero) {
+  const bool is_signed = call.input(0).dtype() == DType::int8 || call.output(0).dtype() == DType::int8;
+  const auto* x = call.input(0).raw<From>();
+  auto* y = call.output(0).raw<To>();
+  parallel_for(call.input(0).count(), thread_elements, [&](int64_t begin, int64_t end) {
+    loop(x + begin, end - begin, scale, zero, is_signed ? -128 : 0, y + begin);
+  });
+}
+
+template <class Loop>
+Run run_on_bytes(Loop loop) {
+  return [=](Call& call) {
+    convert_bytes(call, loop, *call.in<float>(1), call.input(2) ? call.input(2).scalar<float>() : 0);
+  };
+}
+
 Run prepare_quantize(Prepare& p) {
   const DType dtype = p.output(0).dtype();
   const DType scale_type = p.input(1).dtype();
   const DType precision =
       type_attribute(p, "precision", real_types, real_types.contains(scale_type) ? scale_type : DType::float32);
+  if (precision == DType::float32 && converts_plain_bytes(p, p.input(0), p.output(0)))
+    return run_on_bytes(TENON_DISPATCH(quantize_to_bytes));
   const Converter narrow(DType::float32, precision);
   const Converter widen(precision, DType::float32);
   const std::pair<float, float> range = integer_range(dtype);
@@ -278,6 +322,7 @@ void dynamic_quantize_gradient(Gradient& g) {
 }
 
 Run prepare_dequantize(Prepare& p) {
+  if (converts_plain_bytes(p, p.output(0), p.input(0))) return run_on_bytes(TENON_DISPATCH(dequantize_bytes));
   return prepare_pieces(p, {}, [](const Piece& at) {
     TENON_DISPATCH(shift_and_scale)(at.x, at.count, at.scale, at.zero, at.varies);
   });
@@ -313,11 +358,7 @@ Run prepare_dynamic_quantize(Prepare& p) {
     const float zero = std::nearbyint(std::fmin(-low / scale, byte_max));
     *call.out<float>(1) = scale;
     *call.out<uint8_t>(2) = static_cast<uint8_t>(zero);
-    const Converter write(DType::float32, DType::uint8);
-    map_pieces(x, call.output(0), Granularity::whole(x.count()), &scale, &zero, write, [](const Piece& at) {
-      TENON_DISPATCH(divide)(at.x, at.count, at.scale, false);
-      TENON_DISPATCH(round_and_shift)(at.x, at.count, at.zero, false, 0, byte_max);
-    });
+    convert_bytes(call, TENON_DISPATCH(quantize_to_bytes), scale, zero);
   };
 }
 

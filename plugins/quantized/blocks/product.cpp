@@ -11,7 +11,7 @@
 #include "tenon/sdk/half.hpp"
 
 #define HWY_TARGET_INCLUDE "plugins/quantized/blocks/product.cpp"
-#include "plugins/quantized/bytes-inl.hpp"
+#include "plugins/quantized/codes-inl.hpp"
 
 #ifndef TENON_BLOCK_PRODUCT_METHODS
 #define TENON_BLOCK_PRODUCT_METHODS

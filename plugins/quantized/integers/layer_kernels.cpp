@@ -3,7 +3,7 @@
 #include <vector>
 
 #define HWY_TARGET_INCLUDE "plugins/quantized/integers/layer_kernels.cpp"
-#include "plugins/quantized/bytes-inl.hpp"
+#include "plugins/quantized/codes-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace tenon::HWY_NAMESPACE {

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #define HWY_TARGET_INCLUDE "plugins/quantized/integers/product.cpp"
-#include "plugins/quantized/bytes-inl.hpp"
+#include "plugins/quantized/codes-inl.hpp"
 
 #ifndef TENON_BYTE_PRODUCT_STAGING
 #define TENON_BYTE_PRODUCT_STAGING
