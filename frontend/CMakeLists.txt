@@ -3,17 +3,18 @@ find_package(ZLIB REQUIRED)
 # Debian 12's CMake package for libzip names programs that it does not install.
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
+pkg_check_modules(unicode_libraries REQUIRED IMPORTED_TARGET libpcre2-8>=10.40 libutf8proc)
 
 # No arithmetic happens here, so a quick build is worth more than the optimizer.
 string(REPLACE "-O2" "-O1" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
-file(GLOB sources CONFIGURE_DEPENDS data/*.cpp train/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS data/*.cpp text/*.cpp train/*.cpp)
 add_library(tenon_frontend SHARED ${sources})
 compile_by_folder(tenon_frontend)
 add_library(Tenon::frontend ALIAS tenon_frontend)
 set_target_properties(tenon_frontend PROPERTIES EXPORT_NAME frontend)
 target_link_libraries(tenon_frontend PUBLIC tenon_core
-                      PRIVATE nlohmann_json::nlohmann_json PkgConfig::libzip ZLIB::ZLIB)
+                      PRIVATE nlohmann_json::nlohmann_json PkgConfig::libzip PkgConfig::unicode_libraries ZLIB::ZLIB)
 
 target_compile_options(tenon_frontend PRIVATE -ftree-vectorize)  # for converting batches
 

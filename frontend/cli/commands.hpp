@@ -1,6 +1,7 @@
 // The commands of `tenon`. Each returns the exit status, and throws Error for bad input.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,14 @@ struct Arguments {
   std::string trace;
   std::string pack;
   std::string language = "cpp";
+  std::string folder;
+  std::string decoder;
+  std::string prompt;
+  int64_t max_tokens = 256;
+  int64_t top_k = 0;
+  double top_p = 1;
+  std::optional<double> temperature;
+  std::optional<uint64_t> seed;
   unsigned timeout = 300;
   double seconds = 2;
   bool resume = false;
@@ -44,6 +53,7 @@ struct Arguments {
 int train_command(const Arguments& arguments);
 int eval_command(const Arguments& arguments);
 int run_command(const Arguments& arguments);
+int generate_command(const Arguments& arguments);
 int grad_command(const Arguments& arguments);
 int convert_command(const Arguments& arguments);
 int inspect_command(const Arguments& arguments);

@@ -23,6 +23,7 @@ class Parser {
     app_.require_subcommand(1);
     add_training_commands();
     add_model_commands();
+    add_generate_command();
     add_pack_commands();
   }
 
@@ -119,6 +120,22 @@ class Parser {
 
     CLI::App* test = add("test", test_command, nullptr, "Runs folders in ONNX's test layout");
     test->add_option("DIR", arguments_.folders, "A test's folder, or a folder of them")->type_name("")->required();
+  }
+
+  void add_generate_command() {
+    CLI::App* generate = add("generate", generate_command, nullptr, "Continues a text with a language model");
+    generate->add_option("FOLDER", arguments_.folder, "Has an ONNX decoder and a tokenizer.json")
+        ->type_name("")
+        ->required();
+    generate->add_option("--prompt", arguments_.prompt, "The text to continue; - reads stdin")->required();
+    generate->add_option("--model", arguments_.decoder, "Picks one of several decoders")->type_name("FILE");
+    generate->add_option("--max-tokens", arguments_.max_tokens, "Default: 256")->type_name("N");
+    generate->add_option("--temperature", arguments_.temperature, "Samples; the default is the likeliest token")
+        ->type_name("T");
+    generate->add_option("--top-k", arguments_.top_k, "Samples from the K likeliest tokens")->type_name("K");
+    generate->add_option("--top-p", arguments_.top_p, "Samples from the fewest whose probabilities reach P")
+        ->type_name("P");
+    generate->add_option("--seed", arguments_.seed, "For sampling; default 0")->type_name("N");
   }
 
   void add_pack_commands() {

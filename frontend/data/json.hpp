@@ -39,7 +39,14 @@ class Json {
   std::string text_ = "null";
 };
 
+/// A list or map that is too long for the tree, where it stays empty.
+struct FlatJson {
+  std::string where;
+  std::vector<std::string> scalars;  ///< all the keys and scalars inside it, in order
+  size_t items = 0;                  ///< how many items or entries it has itself
+};
+
 /// Numbers and booleans become their text, and null an absent setting. Each `where` is the key path.
-Setting parse_json(std::string_view json);
+Setting parse_json(std::string_view json, const std::vector<FlatJson*>& flat = {});
 
 }  // namespace tenon

@@ -10,6 +10,7 @@
 #include "frontend/python/arrays.hpp"
 #include "frontend/python/builder.hpp"
 #include "frontend/python/gil.hpp"
+#include "frontend/python/text.hpp"
 #include "frontend/train/stepper.hpp"
 #include "tenon/packs.hpp"
 #include "tenon/support/text.hpp"
@@ -420,4 +421,5 @@ NB_MODULE(_native, module) {
   bind_inference(module);
   bind_training(module);
   bind_builder(module);
+  bind_text(module);
 }

@@ -5,16 +5,20 @@ from types import ModuleType
 
 from tenon import _native
 from tenon._builder import Builder
-from tenon._native import Error, NodeArg, StatefulSession, __version__
+from tenon._native import Error, NodeArg, StatefulSession, Tokenizer, TokenSequence, __version__
 from tenon._packs import find_pack_folders
 from tenon._sessions import InferenceSession, TrainingSession, grad
+from tenon._text import Generator
 
 __all__ = [
     "Builder",
     "Error",
+    "Generator",
     "InferenceSession",
     "NodeArg",
     "StatefulSession",
+    "TokenSequence",
+    "Tokenizer",
     "TrainingSession",
     "__version__",
     "grad",

@@ -1,0 +1,70 @@
+#include "tenon/outline.hpp"
+
+#include <set>
+
+#include "core/graph/graph.hpp"
+
+namespace tenon {
+namespace {
+
+std::vector<std::string> value_names(const std::vector<ir::Value*>& values) {
+  std::vector<std::string> names;
+  names.reserve(values.size());
+  for (const ir::Value* value : values) names.push_back(value != nullptr ? value->name : "");
+  return names;
+}
+
+/// What the file says of the values that follow from this one may no longer hold.
+void forget_declarations_after(const ir::Value* changed, ir::Graph& graph) {
+  std::set<const ir::Value*> affected = {changed};
+  for (const ir::Node* node : graph.nodes) {
+    if (std::ranges::none_of(node->inputs, [&](const ir::Value* input) { return affected.contains(input); })) continue;
+    for (const ir::Value* output : node->outputs) {
+      if (output == nullptr) continue;
+      affected.insert(output);
+      graph.declarations.erase(output->name);
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<NodeOutline> nodes_of(const Model& model) {
+  std::vector<NodeOutline> nodes;
+  for (const ir::Node* node : model.ir().graph->nodes) {
+    nodes.push_back({node->op_type, value_names(node->inputs), value_names(node->outputs)});
+  }
+  return nodes;
+}
+
+Model with_part_before(const Model& model, size_t reader, const Model& part) {
+  const ir::Graph& inserted = *part.ir().graph;
+  require(inserted.inputs.size() == 1 && inserted.outputs.size() == 1 && inserted.initializers.empty(),
+          "a part must have one input, one output and no weights");
+  const auto edited = std::make_shared<ir::Model>(model.ir());
+  edited->graph = ir::clone(*edited->graph);
+  ir::Graph& graph = *edited->graph;
+  require(reader < graph.nodes.size() && graph.nodes[reader]->input_count > 0, "the model has no node number ", reader,
+          " with an input");
+  ir::Node& target = *graph.nodes[reader];
+
+  std::map<const ir::Value*, ir::Value*> copies = {{nullptr, nullptr}, {inserted.inputs[0], target.inputs[0]}};
+  for (const ir::Node* original : inserted.nodes) {
+    require(!original->has_bodies(), "a part cannot hold subgraphs");
+    ir::Node node = *original;
+    node.opset = edited->opsets.emplace(node.domain, node.opset).first->second;
+    node.position = target.position;
+    for (ir::Value*& input : node.inputs) input = copies.at(input);
+    for (ir::Value*& output : node.outputs) {
+      if (output != nullptr) output = copies.emplace(output, graph.add_value(output->name, output->type)).first->second;
+    }
+    graph.add_node(std::move(node));
+  }
+  target.inputs[0] = copies.at(inserted.outputs[0].value);
+  graph.relink();
+  graph.sort();
+  forget_declarations_after(target.inputs[0], graph);
+  return Model(edited);
+}
+
+}  // namespace tenon

@@ -1,0 +1,75 @@
+// A tokenizer's tokens: by id, by spelling, and by what text they begin.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <unordered_map>
+
+#include "frontend/data/json.hpp"
+#include "frontend/text/parts.hpp"
+
+namespace tenon::language {
+
+/// Several times the largest that is published.
+inline constexpr int64_t max_vocabulary = 1 << 22;
+/// It bounds the work for each byte of text.
+inline constexpr size_t max_token_bytes = 4096;
+
+class Vocabulary {
+ public:
+  /// From {token: id}, or from a list of [token, score].
+  Vocabulary(const Setting& described, FlatJson content);
+  Vocabulary(const Vocabulary&) = delete;
+  Vocabulary& operator=(const Vocabulary&) = delete;
+  ~Vocabulary() = default;
+
+  std::optional<int64_t> find(std::string_view token) const;
+  /// An error names the `role` that the token has.
+  int64_t id_of(std::string_view token, std::string_view role) const;
+  /// Appends tokens such as <0x0A> for the bytes, if there is one for each.
+  bool spell_bytes(std::string_view bytes, Tokens& spelt) const;
+
+  Strings tokens;  ///< by id; empty where none has it
+  std::vector<double> scores;
+  std::unordered_map<std::string_view, int64_t> ids;
+};
+
+/// Finds the tokens with which a text starts.
+class Prefixes {
+ public:
+  using Entry = std::pair<std::string_view, int64_t>;
+
+  Prefixes() = default;
+  /// The spellings differ, and outlast it.
+  explicit Prefixes(std::vector<Entry> entries) : entries_(std::move(entries)) { std::ranges::sort(entries_); }
+
+  /// Calls f(length, id) for each but an empty one, shortest first.
+  template <class F>
+  void for_each(std::string_view utf8, F f) const {
+    std::span<const Entry> alike = entries_;
+    for (size_t at = 0; at < utf8.size() && !alike.empty(); ++at) {
+      const auto byte_at = [at](std::string_view s) { return at < s.size() ? static_cast<unsigned char>(s[at]) : -1; };
+      alike = std::ranges::equal_range(alike, byte_at(utf8), {}, [&](const Entry& e) { return byte_at(e.first); });
+      if (!alike.empty() && alike[0].first.size() == at + 1) f(at + 1, alike[0].second);
+    }
+  }
+
+  struct Match {
+    size_t length = 0;  ///< 0 if there is none
+    int64_t id = 0;
+  };
+  Match longest(std::string_view utf8) const {
+    Match match;
+    for_each(utf8, [&](size_t length, int64_t id) { match = {length, id}; });
+    return match;
+  }
+
+ private:
+  std::vector<Entry> entries_;
+};
+
+/// Appends the tokens of a word. It refers to its vocabulary.
+using Subwords = std::function<void(std::string_view, Tokens&)>;
+Subwords read_subwords(const Setting& model, const Vocabulary& vocabulary, const FlatJson& merges);
+
+}  // namespace tenon::language
