@@ -62,7 +62,7 @@ DEVICE T real_formula(const Formula* f, T a, T b) {
     case op_is_nan: return a != a;
     case op_is_inf: return (alpha != 0 && a == LOWEST) || (beta != 0 && a == HIGHEST);
     case op_sigmoid: return sigmoid(a);
-    case op_tanh: return tanh(a);
+    case op_tanh: return saturating_tanh(a);
     case op_softplus: return softplus(a);
     case op_swish: return gated(a, sigmoid(alpha * a));
     case op_gelu:

@@ -119,6 +119,11 @@ DEVICE T across_group(int how, T value, LOCAL T* shared) {
 #if !T_IS_INTEGER
 
 DEVICE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+// A driver's tanh may stay one unit short of 1, and the slope 1 - y^2 would then never vanish.
+DEVICE T saturating_tanh(T x) {
+  const T rounds_to_one = sizeof(T) == 4 ? 9.1F : 19.1F;
+  return x > rounds_to_one ? 1 : x < -rounds_to_one ? -1 : tanh(x);
+}
 DEVICE T softplus(T x) { return (x > 0 ? x : 0) + log1p(exp(-fabs(x))); }
 
 // The log probability of a score is (score - peak) - log_sum. Kept apart, the two lose nothing to a large peak.

@@ -33,7 +33,7 @@ DEVICE Activated evaluate(Activation f, T x) {
     case activation_sigmoid: return activated(sigmoid(x), sigmoid_slope(x));
     case activation_tanh:
     case activation_scaled_tanh:  // alpha and beta are 1 for the first
-      return activated(alpha * tanh(beta * x), 4 * alpha * beta * sigmoid_slope(2 * beta * x));
+      return activated(alpha * saturating_tanh(beta * x), 4 * alpha * beta * sigmoid_slope(2 * beta * x));
     case activation_relu: return activated(x < 0 ? 0 : x, x > 0);
     case activation_affine: return activated(alpha * x + beta, alpha);
     case activation_leaky_relu: return x > 0 ? activated(x, 1) : activated(alpha * x, alpha);

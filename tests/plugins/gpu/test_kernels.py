@@ -193,3 +193,8 @@ def test_a_size_that_is_copied_to_the_device_follows_the_input(device):
     for size in (3, 5, 2):
         x = random(size)
         assert_close(session.run(None, {"x": x})[0], x / size)
+
+
+def test_a_saturated_tanh_has_no_slope(device):
+    (slopes,) = Op("Tanh", np.float32([10, -1e4, np.inf])).gradients(np.ones(3, np.float32), **device)
+    assert slopes.tolist() == [0, 0, 0]
