@@ -32,6 +32,8 @@ endforeach()
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples/builder examples/builder)
 
 if(CMAKE_BUILD_TYPE STREQUAL Sanitize)
+  # Every test spends time in the core, so there the optimizer pays.
+  target_compile_options(tenon_core PRIVATE -O1 -fsanitize=alignment)
   add_subdirectory(fuzz)
 else()
   add_subdirectory(races)

@@ -5,9 +5,12 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from support import BUILD, ROOT
 
 
+@pytest.mark.unsanitized("nearly all its time is PyTorch's exporter")
 def test_from_pytorch_to_onnxruntime(tmp_path):
     blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)
     export, session_file, commands, deploy = blocks[:4]
