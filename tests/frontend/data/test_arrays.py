@@ -100,7 +100,7 @@ def test_conversions(echo):
     ("array", "word"),
     [
         (np.array([None, 1]), "pickle"),
-        (np.array(["a"]), "<U1"),
+        (np.zeros(1, "M8[s]"), "<M8"),
         (np.zeros(2, "i4,f4"), "record"),
         (np.zeros(1, "c8"), "<c8"),
     ],

@@ -1,5 +1,6 @@
 """ImageDecoder beside Pillow."""
 
+import contextlib
 import io
 import struct
 
@@ -7,6 +8,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
+import tenon
 from support import Op, random
 
 KINDS = [
@@ -57,6 +59,17 @@ def test_damage_gives_an_empty_image(kind):
     data = encode(*kind)
     for length in (0, 2, 12, 30, len(data) // 2):
         assert decoder(data[:length]).run()[0].shape == (0, 0, 3)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_changed_headers_give_an_image_or_an_error(kind):
+    data = np.frombuffer(encode(*kind), np.uint8)
+    session = tenon.InferenceSession(decoder(data).model)
+    for position in random(20, dtype=np.int64, low=2, high=120):
+        changed = data.copy()
+        changed[position] ^= 1 << int(random(dtype=np.int64, low=0, high=8))
+        with contextlib.suppress(tenon.Error):
+            assert session.run(None, {"x0": changed})[0].shape[2] == 3
 
 
 def test_the_size_is_limited():

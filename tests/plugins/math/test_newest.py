@@ -48,7 +48,8 @@ def test_grouped_matmul(transposed, rows):
 
 
 def test_a_group_out_of_range():
-    Op("GroupedMatMul", random(1, 2), random(3, 2, 2), [[-1]], opset=29).refuses("group index -1", "3 groups")
+    case = Op("GroupedMatMul", random(1, 2), random(3, 2, 2), [[-1]], opset=29, options={"device": "cpu"})
+    case.refuses("group index -1", "3 groups")
 
 
 def test_gemm_of_a_stack_or_a_vector():

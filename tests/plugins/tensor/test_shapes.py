@@ -68,7 +68,7 @@ def test_constants():
     Op("Constant", value_float=1.5).check(np.float32(1.5))
     Op("Constant", value_ints=[2**53 + 1, 2]).check(np.array([2**53 + 1, 2]))
     Op("Constant", value_int=1, value_float=1.0).refuses("exactly one")
-    Op("Constant", value_string="text").refuses("strings")
+    Op("Constant", value_string="text").check("text")
     Op("ConstantOfShape", [2, 3]).check(np.zeros((2, 3), np.float32))
     Op("ConstantOfShape", [], value=np.int32([7])).check(np.int32(7))
     Op("ConstantOfShape", [2, -3]).refuses("negative", "-3")
