@@ -116,7 +116,7 @@ Values self_attention(const Rule& r, const SelfAttentionInputs& given, DType dty
     k = rotate_by_position(r, k, first);
   }
   const auto past = [&](int i) {
-    return given.past ? cast(gather(given.past, scalar(DType::int64, i)), q.dtype()) : Value();
+    return given.past ? cast(gather(given.past, scalar(DType::int64, i)), parts[0].dtype()) : Value();
   };
   const History keys = extend_history(past(0), k, past_length);
   const History values = extend_history(past(1), v, past_length);

@@ -303,7 +303,30 @@ HWY_INLINE IntVec multiply_halves(IntVec x, IntVec weights) {
 #endif
 }
 
-/// `sources` has the pixels that each tap reads for each of the tile's rows.
+/// For each tap, a row of most_staged_rows: the input pixel that it reads for each of these output pixels, and then
+/// padding up to a whole tile.
+void list_sources(const ByteProduct& p, Span pixels, const uint8_t* padding, const uint8_t** sources) {
+  const WindowAxis axis = p.window->columns();
+  const int64_t channels = p.shape.groups;
+  for (int64_t tap = 0; tap < p.shape.taps; ++tap)
+    std::fill_n(sources + tap * most_staged_rows, round_up(pixels.size(), tile_rows), padding);
+  p.window->for_lines(pixels.begin, pixels.end, [&](const Window::Line line) HWY_ATTR {
+    for (int64_t tap = 0; tap < axis.size; ++tap) {
+      Span inside = line.columns;
+      while (inside.size() > 0 && axis.source(inside.begin, tap) < 0) ++inside.begin;
+      while (inside.size() > 0 && axis.source(inside.end - 1, tap) >= axis.input) --inside.end;
+      for (int64_t row = 0; row < p.window->row_taps() && inside.size() > 0; ++row) {
+        if (line.sources[row] < 0) continue;
+        const uint8_t* first =
+            p.a.data + (line.image_start + line.sources[row] + axis.source(inside.begin, tap)) * channels;
+        const uint8_t** to =
+            sources + (row * axis.size + tap) * most_staged_rows + (line.first_pixel + inside.begin - pixels.begin);
+        for (int64_t i = 0; i < inside.size(); ++i) to[i] = first + i * axis.stride * channels;
+      }
+    }
+  });
+}
+
 template <bool Signed>
 void depthwise_tile(const uint8_t* const* sources, int64_t taps, const int32_t* weights, Span columns, int32_t* tile) {
   for_vectors(columns.size(), [&](int64_t j, auto part) HWY_ATTR {
@@ -312,7 +335,7 @@ void depthwise_tile(const uint8_t* const* sources, int64_t taps, const int32_t* 
     for (int64_t tap = 0; tap < taps; ++tap) {
       const IntVec weight = hn::LoadU(di, weights + tap * panel_width + j);
       unrolled<tile_rows>([&](int r) HWY_ATTR {
-        const IntVec x = load_bytes(sources[tap * tile_rows + r] + columns.begin + j, part);
+        const IntVec x = load_bytes(sources[tap * most_staged_rows + r] + columns.begin + j, part);
         sums[r] += multiply_halves(Signed ? hn::Xor(x, splat_int(0x80)) : x, weight);
       });
     }
@@ -369,22 +392,14 @@ void multiply_depthwise(const ByteProduct& product, const Share& share, uint8_t*
   const auto run_tile = p.a.is_signed ? depthwise_tile<true> : depthwise_tile<false>;
   for (int64_t first = share.rows.begin; first < share.rows.end; first += most_staged_rows) {
     const int64_t count = std::min(most_staged_rows, share.rows.end - first);
-    std::fill_n(sources, round_up(count, tile_rows) * taps, padding);
-    p.window->for_lines(first, first + count, [&](const Window::Line& line) HWY_ATTR {
-      for (int64_t column = line.columns.begin; column < line.columns.end; ++column) {
-        const int64_t r = line.first_pixel + column - first;
-        const uint8_t** own = sources + r / tile_rows * tile_rows * taps + r % tile_rows;
-        p.window->for_taps(line, column,
-                           [&](int64_t tap, int64_t pixel) { own[tap * tile_rows] = p.a.data + pixel * channels; });
-      }
-    });
+    list_sources(p, {first, first + count}, padding, sources);
     for (int64_t index = share.panels.begin; index < share.panels.end; ++index) {
       const Span columns = panel_columns(p.shape, index, panel_width);
       const int32_t* panel = p.packed_b + index * layout.size;
       const TileWriter writer(p, panel, layout, columns);
       for (int64_t top = 0; top < count; top += tile_rows) {
         HWY_ALIGN int32_t tile[tile_rows * panel_width];
-        run_tile(sources + top * taps, taps, panel + layout.rows, columns, tile);
+        run_tile(sources + top, taps, panel + layout.rows, columns, tile);
         writer.write(tile, first + top, std::min<int64_t>(tile_rows, count - top), nullptr);
       }
     }
