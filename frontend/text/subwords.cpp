@@ -1,5 +1,6 @@
 // The three ways to divide a word into tokens: what the file calls its model.
 #include <queue>
+#include <unordered_map>
 #include <utility>
 
 #include "frontend/text/unicode.hpp"
@@ -128,8 +129,10 @@ class BytePairs {
 /// The tokens that start with `prefix`, without it.
 Prefixes tokens_after(const Vocabulary& vocabulary, std::string_view prefix) {
   std::vector<Prefixes::Entry> entries;
-  for (const auto& [token, id] : vocabulary.ids) {
-    if (token.starts_with(prefix)) entries.emplace_back(token.substr(prefix.size()), id);
+  for (int64_t id = 0; id < std::ssize(vocabulary.tokens); ++id) {
+    const std::string_view token = vocabulary.tokens[id];
+    if (token.starts_with(prefix) && vocabulary.find(token) == id)
+      entries.emplace_back(token.substr(prefix.size()), id);
   }
   return Prefixes(std::move(entries));
 }

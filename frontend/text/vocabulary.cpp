@@ -1,5 +1,6 @@
 #include "frontend/text/vocabulary.hpp"
 
+#include <bit>
 #include <charconv>
 #include <cmath>
 
@@ -37,15 +38,22 @@ Vocabulary::Vocabulary(const Setting& described, FlatJson content) {
     require(tokens[id].empty(), "the tokens '", tokens[id], "' and '", token, "' both have the id ", id);
     tokens[id] = std::move(token);
   }
-  ids.reserve(tokens.size());
-  for (int64_t id = 0; id < std::ssize(tokens); ++id) {
-    if (!tokens[id].empty()) ids[tokens[id]] = id;
+  slots_.assign(std::bit_ceil(3 * content.items), -1);
+  for (int32_t id = 0; id < std::ssize(tokens); ++id) {
+    if (!tokens[id].empty()) slots_[slot_of(tokens[id])] = id;
   }
 }
 
+size_t Vocabulary::slot_of(std::string_view token) const {
+  const size_t last = slots_.size() - 1;
+  size_t slot = std::hash<std::string_view>()(token) & last;
+  while (slots_[slot] >= 0 && tokens[slots_[slot]] != token) slot = (slot + 1) & last;
+  return slot;
+}
+
 std::optional<int64_t> Vocabulary::find(std::string_view token) const {
-  const auto found = ids.find(token);
-  return found == ids.end() ? std::nullopt : std::optional(found->second);
+  const int64_t id = slots_[slot_of(token)];
+  return id < 0 ? std::nullopt : std::optional(id);
 }
 
 int64_t Vocabulary::id_of(std::string_view token, std::string_view role) const {

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <optional>
-#include <unordered_map>
 
 #include "frontend/data/json.hpp"
 #include "frontend/text/parts.hpp"
@@ -19,9 +18,6 @@ class Vocabulary {
  public:
   /// From {token: id}, or from a list of [token, score].
   Vocabulary(const Setting& described, FlatJson content);
-  Vocabulary(const Vocabulary&) = delete;
-  Vocabulary& operator=(const Vocabulary&) = delete;
-  ~Vocabulary() = default;
 
   std::optional<int64_t> find(std::string_view token) const;
   /// An error names the `role` that the token has.
@@ -31,7 +27,13 @@ class Vocabulary {
 
   Strings tokens;  ///< by id; empty where none has it
   std::vector<double> scores;
-  std::unordered_map<std::string_view, int64_t> ids;
+
+ private:
+  /// Where the token's id is, or would be.
+  size_t slot_of(std::string_view token) const;
+
+  // Ids by their token's hash, or -1. Each merge takes three lookups, which a map of nodes makes slow.
+  std::vector<int32_t> slots_;
 };
 
 /// Finds the tokens with which a text starts.
