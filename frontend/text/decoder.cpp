@@ -28,9 +28,20 @@ void check_inputs(const std::vector<ValueInfo>& inputs) {
           "it is no decoder of text: it has no input 'input_ids'");
 }
 
-InferenceSession open_decoder(const std::filesystem::path& file, const SessionOptions& options) {
+/// The entry of that key, which is `otherwise` if the map had none.
+Setting& entry_of(Setting& map, const std::string& key, Setting otherwise) {
+  if (!map) map.kind = Setting::Kind::map;
+  const auto found = std::ranges::find(map.items, key, &Setting::key);
+  otherwise.key = key;
+  return found != map.items.end() ? *found : map.items.emplace_back(std::move(otherwise));
+}
+
+InferenceSession open_decoder(const std::filesystem::path& file, SessionOptions options) {
   const Model model = Model::load(file);
   within([&] { return file.string(); }, [&] { check_inputs(inputs_of(model)); });
+  if (std::ranges::count(nodes_of(model), "GroupQueryAttention", &NodeOutline::op) > 0) {
+    entry_of(entry_of(options.pack_options, "microsoft", {}), "full_caches", true);
+  }
   return InferenceSession(with_last_logits(model), options);
 }
 

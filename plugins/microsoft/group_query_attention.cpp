@@ -79,10 +79,16 @@ class CacheCoding {
   Value scale_;
 };
 
+bool has_full_cache(const Rule& r) {
+  const bool is_plain = r.input(past_key) && !r.input(query_lengths) && !r.attribute<bool>("sliding_window_cache");
+  return is_plain && r.option<bool>("full_caches");
+}
+
 /// Where the tokens of each sequence are in the cache. Positions are [batch, count], and lengths [batch, 1].
 class CacheRows {
  public:
-  CacheRows(const Rule& r, Value q, Value k) : window_(r.attribute<int64_t>("local_window_size")) {
+  CacheRows(const Rule& r, Value q, Value k)
+      : window_(r.attribute<int64_t>("local_window_size")), is_full_(has_full_cache(r)) {
     const auto per_sequence = [&](Value x) {
       return reshape(cast(x, DType::int64), concat({axis_size(q, 0), ints({1})}));
     };
@@ -91,7 +97,8 @@ class CacheRows {
       return r.input(query_lengths) ? per_sequence(r.input(query_lengths)) : least(axis_size(x, 2), lengths_);
     };
     // Padding takes the last position, from which some key can be seen.
-    queries_ = least(lengths_ - count_of(q) + iota(axis_size(q, 2)), lengths_ - 1);
+    queries_ = is_full_ ? lengths_ + (iota(axis_size(q, 2)) - axis_size(q, 2))
+                        : least(lengths_ - count_of(q) + iota(axis_size(q, 2)), lengths_ - 1);
     past_lengths_ = lengths_ - count_of(k);
 
     const Value past = r.input(past_key);
@@ -131,6 +138,10 @@ class CacheRows {
   /// Gives the keys or values that are seen, and the next cache.
   std::pair<Value, Value> append(Value past, Value added) const {
     expect_dims(past, "the past", {added.dim(0), added.dim(1), Dim(), added.dim(3)});
+    if (is_full_) {
+      const Value all = concat({past, added}, 2);
+      return {all, all};
+    }
     if (slides_) {
       const Value all = concat({past, added}, 2);
       const Value kept = least(first_kept(lengths_) + iota(capacity_), lengths_ - 1);
@@ -155,6 +166,7 @@ class CacheRows {
   }
 
   int64_t window_;
+  bool is_full_;
   bool slides_ = false;
   Value lengths_;
   Value past_lengths_;
@@ -177,6 +189,21 @@ Value listed_positions(const Rule& r, Value q) {
   if (r.input(query_lengths)) return listed;
   const Value is_prompt = equal(as_scalar(cast(r.input(total_length), DType::int64)), axis_size(q, 2));
   return where(is_prompt, slice(as_vector(listed), 0, 0, 1) + iota(axis_size(q, 2)), listed);
+}
+
+/// Over a full cache, causality needs no mask, which would have to be planned again for each token. False if the op
+/// that can do without has no kernel for this case.
+Value attend_without_mask(const Rule& r, const Attending& attending) {
+  const bool is_plain = attending.softcap == 0 && !attending.sinks && !attending.shows_scores && !r.input(score_bias) &&
+                        r.attribute<bool>("causal") && r.attribute<int64_t>("local_window_size") == -1;
+  const Value q = attending.q;
+  const bool has_kernel = !r.training() && r.device() == "cpu" && q.dtype() == DType::float32;
+  if (!has_full_cache(r) || !is_plain || !has_kernel || !q.dim(3).known()) return {};
+  const double scale = attending.scale != 0 ? attending.scale : 1 / std::sqrt(std::max<int64_t>(q.size(3), 1));
+  const int64_t groups = r.attribute<int64_t>("num_heads") / r.attribute<int64_t>("kv_num_heads");
+  const Attributes attributes = {
+      {"scale", scale}, {"groups", groups}, {"is_causal", 1}, {"queries_are_last", 1}, {"y_perm", Ints{0, 2, 1, 3}}};
+  return merge_axes(emit("ai.tenon.GroupedAttention", {q, attending.k, attending.v}, attributes), 2);
 }
 
 Values group_query_attention(Rule& r) {
@@ -206,16 +233,18 @@ Values group_query_attention(Rule& r) {
   const auto [values, present_values] = rows.append(r.input(past_value), value_coding.encode(v));
 
   Attending attending(r, q, key_coding.decode(keys), value_coding.decode(values));
-  const Value visible = rows.visible(is_causal);
-  attending.hide(visible, -INFINITY);
-  expect_dims(r.input(score_bias), "attention_bias", {Dim(), Dim(), q.dim(2), Dim()});
-  if (r.input(score_bias)) attending.add_bias(rows.columns_of(r.input(score_bias)));
   attending.softcap = r.attribute<double>("softcap");
   expect_dims(r.input(head_sinks), "head_sink", {q.dim(1)});
   attending.sinks = r.input(head_sinks);
   if (!attending.sinks && r.attribute<int64_t>("smooth_softmax") == 1)
     attending.sinks = constant(q.dtype(), {1}, Floats{0});
   attending.shows_scores = static_cast<bool>(r.output(3));
+  if (const Value y = attend_without_mask(r, attending)) return {cast(y, q.dtype()), present_keys, present_values};
+
+  const Value visible = rows.visible(is_causal);
+  attending.hide(visible, -INFINITY);
+  expect_dims(r.input(score_bias), "attention_bias", {Dim(), Dim(), q.dim(2), Dim()});
+  if (r.input(score_bias)) attending.add_bias(rows.columns_of(r.input(score_bias)));
   const Attending::Result result = attending.run();
   Values results{cast(result.y, q.dtype()), present_keys, present_values};
   if (r.output(3)) results.push_back(cast(shown == 1 ? where(visible, result.scores, 0) : result.weights, q.dtype()));
@@ -225,6 +254,10 @@ Values group_query_attention(Rule& r) {
 }  // namespace
 
 TENON_OPS(pack) {
+  // The user's promise that no sequence is padded, and that a past has no spare rows. The present is then a Concat,
+  // which a session with state does in place.
+  pack.option({"full_caches", 0});
+
   constexpr TypeSet cache_types = floats | byte_types | DType::float8e4m3fn;
   const std::initializer_list<const char*> granularities = {"NONE", "PER_TENSOR", "PER_CHANNEL"};
   microsoft_op(pack, "GroupQueryAttention", "Causal attention with shared key heads, rotary positions and a cache.")

@@ -173,22 +173,16 @@ Values rotary_embedding(Rule& r) {
           ", but a head has ", x.dim(3), " channels");
   const Value front = rotated > 0 ? slice(x, 3, 0, rotated) : x;
 
-  const bool interleaved = r.attribute<bool>("interleaved");
-  const int64_t pair_axis = interleaved ? 4 : 3;
   const Value halves = split_axis(front, 3, 2);
-  const Value pairs =
-      interleaved ? reshape(front, concat({shape_of(halves, 0, 3), shape_of(halves, 4), ints({2})})) : halves;
   const auto table = [&](int i, const char* name) {
     const Value angles = r.input(3) ? emit("Gather", {r.input(i), r.input(3)}) : r.input(i);
     require(!differs(angles.dims(), {Dim(), Dim(), halves.dim(4)}), name, " has the shape ", r.input(i).dims(),
             ", but there are ", halves.dim(4), " pairs at each position of each sequence");
-    return unsqueeze(angles, {packed ? 2 : 1, pair_axis});
+    return unsqueeze(angles, {packed ? 2 : 1});
   };
-  const Value cos = table(1, "cos_cache");
-  const Value sin = table(2, "sin_cache");
-  const Value first = slice(pairs, pair_axis, 0, 1);
-  const Value second = slice(pairs, pair_axis, 1, 2);
-  Value y = reshape(concat({cos * first - sin * second, sin * first + cos * second}, pair_axis), shape_of(front));
+  const Value turned = emit("ai.tenon.RotatePairs", {front, table(1, "cos_cache"), table(2, "sin_cache")},
+                            {{"interleaved", r.attribute<bool>("interleaved")}});
+  Value y = reshape(turned, shape_of(front));
   if (rotated > 0) y = concat({y, slice(x, 3, rotated, INT64_MAX)}, 3);
   return packed ? merge_axes(y, 2) : y;
 }

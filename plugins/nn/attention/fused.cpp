@@ -51,7 +51,8 @@ class Attention {
         queries_(operands.queries),
         keys_(operands.keys),
         width_(operands.width),
-        value_width_(operands.value_width) {
+        value_width_(operands.value_width),
+        past_(p.attribute_or("queries_are_last", false) ? std::max<int64_t>(keys_ - queries_, 0) : 0) {
     std::ranges::copy(operands.layouts, inputs_);
     for (const Operand i : {query, key, value, mask}) {
       if (backward) gradients_[i] = operands.layout_of(p, i, p.output(i));
@@ -111,7 +112,7 @@ class Attention {
 
   Block block_at(int64_t head, int64_t row) const {
     const int64_t rows = std::min(block_, queries_ - row);
-    return {head, row, rows, causal_ ? std::min(row + rows, keys_) : keys_};
+    return {head, row, rows, keys_up_to(row + rows - 1)};
   }
 
   /// How many tasks of that many queries are worth a thread.
@@ -141,7 +142,7 @@ class Attention {
   }
 
   /// How many keys causality lets a query see.
-  int64_t keys_up_to(int64_t row) const { return causal_ ? std::min(row + 1, keys_) : keys_; }
+  int64_t keys_up_to(int64_t row) const { return causal_ ? std::min(past_ + row + 1, keys_) : keys_; }
 
   void softmax(int64_t row, float* scores) const {
     std::fill(scores + keys_up_to(row), scores + stride_, -INFINITY);
@@ -254,6 +255,7 @@ class Attention {
   Masking::Mode masking_;
   bool nan_to_zero_, causal_, backward_;
   int64_t heads_, queries_, keys_, width_, value_width_;
+  int64_t past_;  // the keys before the first query's own
   Layout inputs_[operand_count];
   Layout gradients_[operand_count];
   int64_t block_, stride_, scores_size_, thread_size_;
@@ -314,7 +316,8 @@ Values expand_attention_gradient(Rule& r) {
 Run prepare_attention(Prepare& p) {
   const Operands operands(p, p.output(0));
   const Attention attention(p, operands, false);
-  if (operands.queries != 1 || operands.keys == 0 || p.attribute<bool>("is_causal"))
+  const bool hides_keys = p.attribute<bool>("is_causal") && !p.attribute_or("queries_are_last", false);
+  if (operands.queries != 1 || operands.keys == 0 || hides_keys)
     return [attention](Call& call) { attention.forward(call); };
   return [attention, one_query = OneQuery(p, operands)](Call& call) {
     if (!one_query.run(call)) attention.forward(call);

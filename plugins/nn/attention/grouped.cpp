@@ -111,11 +111,12 @@ TENON_OPS(pack) {
   attention_schema(pack, "GroupedAttention")
       .doc(
           "FusedAttention in which `groups` neighbouring heads of Q share one of K and V. Of those, only as many rows "
-          "count as their extents have.")
+          "count as their extents have. With `queries_are_last`, causality's diagonal ends at the last key.")
       .input("K_extent", "T", param::optional | param::shape_only)
       .input("V_extent", "T", param::optional | param::shape_only)
       .output("Y", "T")
       .required<int64_t>("groups")
+      .attribute("queries_are_last", 0)
       .shape(infer_grouped)
       .kernel(DType::float32, prepare_attention)
       .example("[2, 6, 1, 8], [2, 3, 9, 8], [2, 3, 9, 5] <groups = 2>");

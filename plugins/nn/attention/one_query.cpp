@@ -3,16 +3,11 @@
 #include <cmath>
 
 #include "plugins/common/thread_work.hpp"
-#include "plugins/nn/normalization/row_kernels.hpp"
+#include "plugins/nn/attention/query_piece.hpp"
 
 namespace tenon::fused {
 namespace {
 
-/// A piece's keys stay in the second cache while each of its heads reads them. It is fixed, so that the number of
-/// threads does not change the sums.
-constexpr int64_t piece_keys = 256;
-/// A product of up to this many rows reads a transposed matrix in place.
-constexpr int64_t rows_at_once = 4;
 /// What it costs, in multiplications, to fetch an element from memory.
 constexpr int64_t fetch_work = 16;
 
@@ -31,71 +26,78 @@ OneQuery::OneQuery(Prepare& p, const Operands& operands)
       value_width_(operands.value_width) {
   std::ranges::copy(operands.layouts, layouts_);
   sharing_ = std::min(heads_that_share(layouts_[key]), heads_that_share(layouts_[value]));
-  pieces_ = ceil_div(keys_, piece_keys);
-  stride_ = round_up(keys_, 16);
-  scores_ = p.scratch<float>(heads_ * stride_);
-  sums_ = p.scratch<float>(pieces_ * heads_ * value_width_);
+  // The pieces do not depend on the number of threads, and so neither do the sums.
+  pieces_ = ceil_div(keys_, QueryPiece::max_keys);
+  sums_ = p.scratch<float>(heads_ * pieces_ * (value_width_ + 2));
 }
 
-template <class F>
-void OneQuery::for_parts(F f) const {
-  const int64_t length = ceil_div(keys_, pieces_);
-  const int64_t grain = ceil_div(min_thread_work, (sharing_ + fetch_work) * length * std::max(width_, value_width_));
-  parallel_for(heads_ / sharing_ * pieces_, grain, [&](int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task) {
-      const int64_t piece = task % pieces_;
-      const int64_t first = keys_ * piece / pieces_;
-      f(Part{task / pieces_ * sharing_, piece, first, keys_ * (piece + 1) / pieces_ - first});
+OneQuery::Part OneQuery::part_at(int64_t task) const {
+  const int64_t piece = task % pieces_;
+  const int64_t first = keys_ * piece / pieces_;
+  return {task / pieces_ * sharing_, piece, first, keys_ * (piece + 1) / pieces_ - first};
+}
+
+float* OneQuery::sums_at(const Call& call, int64_t head, int64_t piece) const {
+  return (*sums_)(call) + (head * pieces_ + piece) * (value_width_ + 2);
+}
+
+void OneQuery::attend(const Call& call, const Part& part, Matrix<float> next_keys) const {
+  const bool mask_varies = call.input(mask) && layouts_[mask].strides[-1] != 0;
+  QueryPiece piece{.count = part.keys,
+                   .width = width_,
+                   .value_width = value_width_,
+                   .keys = layouts_[key].matrix(call.in<float>(key), part.head, part.first_key),
+                   .values = layouts_[value].matrix(call.in<float>(value), part.head, part.first_key),
+                   .next_keys = next_keys,
+                   .scale = scale_,
+                   .mask_varies = mask_varies};
+  for (int64_t done = 0; done < sharing_; done += QueryPiece::max_heads) {
+    QueryPiece::Head heads[QueryPiece::max_heads] = {};
+    const int64_t count = std::min(QueryPiece::max_heads, sharing_ - done);
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t head = part.head + done + i;
+      heads[i].query = call.in<float>(query) + layouts_[query].offset(head);
+      heads[i].sums = sums_at(call, head, part.piece);
+      if (call.input(mask))
+        heads[i].mask = call.in<float>(mask) + layouts_[mask].offset(head) + (mask_varies ? part.first_key : 0);
     }
-  });
-}
-
-void OneQuery::score(const Call& call, const Part& part) const {
-  const Layout& queries = layouts_[query];
-  const int64_t step = sharing_ > 1 ? queries.strides[queries.heads.size() - 1] : 0;
-  float* scores = (*scores_)(call) + part.first_key;
-  for (int64_t head = part.head; head < part.head + sharing_; head += rows_at_once) {
-    Product<float> product{std::min(rows_at_once, part.head + sharing_ - head), part.keys, width_};
-    product.a = {call.in<float>(query) + queries.offset(head), step};
-    product.b = layouts_[key].matrix(call.in<float>(key), part.head, part.first_key).transposed();
-    product.c = scores + head * stride_;
-    product.c_stride = stride_;
-    product.alpha = scale_;
-    multiply_serial(product);
-  }
-  for (int64_t head = part.head; head < part.head + sharing_ && call.input(mask); ++head) {
-    const int64_t mask_step = layouts_[mask].strides[-1];
-    const float* given = call.in<float>(mask) + layouts_[mask].offset(head) + part.first_key * mask_step;
-    for (int64_t j = 0; j < part.keys; ++j) scores[head * stride_ + j] += given[j * mask_step];
+    piece.heads = std::span(heads, count);
+    attend_to_piece(piece);
   }
 }
 
-void OneQuery::mix_values(const Call& call, const Part& part) const {
-  Product<float> product{sharing_, value_width_, part.keys};
-  product.a = {(*scores_)(call) + part.head * stride_ + part.first_key, stride_};
-  product.b = layouts_[value].matrix(call.in<float>(value), part.head, part.first_key);
-  product.c = (*sums_)(call) + (part.piece * heads_ + part.head) * value_width_;
-  product.c_stride = value_width_;
-  multiply_serial(product);
+/// Each piece has weighed its values against its own top score.
+void OneQuery::join_pieces(const Call& call, int64_t head, float* y) const {
+  const auto top_of = [&](int64_t piece) { return sums_at(call, head, piece)[value_width_ + 1]; };
+  float top = top_of(0);
+  for (int64_t piece = 1; piece < pieces_; ++piece) top = std::max(top, top_of(piece));
+  float total = 0;
+  std::fill_n(y, value_width_, 0.0F);
+  for (int64_t piece = 0; piece < pieces_; ++piece) {
+    const float* sums = sums_at(call, head, piece);
+    const float share = std::exp(top_of(piece) - top);
+    total += share * sums[value_width_];
+    for (int64_t i = 0; i < value_width_; ++i) y[i] += share * sums[i];
+  }
+  const float inverse = 1 / total;
+  for (int64_t i = 0; i < value_width_; ++i) y[i] *= inverse;
 }
 
 bool OneQuery::run(const Call& call) const {
-  for_parts([&](const Part& part) { score(call, part); });
-  parallel_for(heads_, ceil_div(min_thread_work, fetch_work * stride_), [&](int64_t begin, int64_t end) {
-    float* scores = (*scores_)(call) + begin * stride_;
-    for (int64_t i = 0; i < end - begin; ++i) std::fill_n(scores + i * stride_ + keys_, stride_ - keys_, -INFINITY);
-    row_kernels().softmax({end - begin, stride_}, false, scores, scores);
+  const int64_t work = (sharing_ + fetch_work) * ceil_div(keys_, pieces_) * (width_ + value_width_);
+  parallel_for(heads_ / sharing_ * pieces_, ceil_div(min_thread_work, work + 1), [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const Part next = part_at(task + 1);
+      const bool has_next = task + 1 < end;
+      attend(call, part_at(task),
+             has_next ? layouts_[key].matrix(call.in<float>(key), next.head, next.first_key) : Matrix<float>{});
+    }
   });
-  for_parts([&](const Part& part) { mix_values(call, part); });
 
   bool has_nan = false;
   for (int64_t head = 0; head < heads_; ++head) {
     float* y = call.out<float>(0) + layouts_[result].offset(head);
-    const float* sums = (*sums_)(call) + head * value_width_;
-    std::copy_n(sums, value_width_, y);
-    for (int64_t piece = 1; piece < pieces_; ++piece) {
-      std::transform(y, y + value_width_, sums + piece * heads_ * value_width_, y, std::plus());
-    }
+    join_pieces(call, head, y);
     has_nan = has_nan || std::any_of(y, y + value_width_, [](float x) { return std::isnan(x); });
   }
   return !has_nan;

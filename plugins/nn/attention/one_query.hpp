@@ -20,19 +20,18 @@ class OneQuery {
     int64_t head, piece, first_key, keys;
   };
 
-  template <class F>
-  void for_parts(F f) const;
-  void score(const Call& call, const Part& part) const;
-  void mix_values(const Call& call, const Part& part) const;
+  Part part_at(int64_t task) const;
+  void attend(const Call& call, const Part& part, Matrix<float> next_keys) const;
+  /// What a piece gives for a head, as QueryPiece::Head has it.
+  float* sums_at(const Call& call, int64_t head, int64_t piece) const;
+  void join_pieces(const Call& call, int64_t head, float* y) const;
 
   float scale_;
   int64_t heads_, keys_, width_, value_width_;
   int64_t sharing_;  // neighbouring heads that have the same keys and values
   int64_t pieces_;   // of the keys
-  int64_t stride_;   // between the heads' scores
   Layout layouts_[operand_count];
-  std::optional<Scratch<float>> scores_;
-  std::optional<Scratch<float>> sums_;  // [pieces, heads, value width]
+  std::optional<Scratch<float>> sums_;
 };
 
 }  // namespace tenon::fused

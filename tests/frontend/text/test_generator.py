@@ -13,7 +13,8 @@ from onnx import numpy_helper
 from tokenizers import decoders, models, pre_tokenizers
 
 import tenon
-from support import assert_close, cli
+from support import assert_close, cli, random
+from support.microsoft import run_in_onnxruntime
 
 WORDS, WIDTH, CONTEXT, END = 257, 8, 400, 256
 chance = np.random.default_rng(0)
@@ -299,3 +300,36 @@ def test_refuses_a_vocabulary_that_does_not_fit(folder):
 def test_refuses_a_request(folder, prompt, options, message):
     with pytest.raises(tenon.Error, match=message):
         tenon.Generator(folder).generate(prompt, **options)
+
+
+@pytest.mark.parametrize("window", [-1, 5])
+def test_group_query_attention_as_genai_writes_it(folder, window):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["" : 21, "com.microsoft" : 1]>
+        decoder (int64[B, S] input_ids, int64[B, T] attention_mask, float[B, 2, P, 16] pk, float[B, 2, P, 16] pv)
+            => (float[B, S, {WORDS}] logits, float[B, 2, T, 16] k, float[B, 2, T, 16] v)
+            <int64[1] ones = {{1}}, int64 one = {{1}}> {{
+          lengths = ReduceSum <keepdims = 0> (attention_mask, ones)
+          lasts = Sub(lengths, ones)
+          lasts32 = Cast <to = 6> (lasts)
+          shape = Shape(attention_mask)
+          total = Gather(shape, one)
+          total32 = Cast <to = 6> (total)
+          qkv = Gather(words, input_ids)
+          y, k, v = com.microsoft.GroupQueryAttention <num_heads = 6, kv_num_heads = 2, do_rotary = 1,
+              local_window_size = {window}> (qkv, , , pk, pv, lasts32, total32, cos, sin)
+          logits = MatMul(y, head)
+        }}""")
+    weights = {"words": (WORDS, 160), "cos": (CONTEXT, 8), "sin": (CONTEXT, 8), "head": (96, WORDS)}
+    model.graph.initializer.extend(numpy_helper.from_array(random(*shape) / 2, name) for name, shape in weights.items())
+    caches = {"pk": "past_key_values.0.key", "pv": "past_key_values.0.value"}
+    rename(model.graph, caches | {"k": "present.0.key", "v": "present.0.value"})
+    onnx.save(model, folder / "model.onnx")
+    ids = random(1, 302, dtype=np.int64, low=0, high=WORDS)
+    feed = {"input_ids": ids, "attention_mask": np.ones_like(ids)} | {
+        name: random(1, 2, 0, 16) for name in caches.values()
+    }
+    expected = run_in_onnxruntime(model, feed)[0][0]
+    sequence = tenon.Generator(folder).sequence()
+    for end in (1, 2, 9, 10, 300, 301, 302):
+        assert_close(sequence.feed(ids[0, len(sequence) : end].tolist()), expected[end - 1], 1e-4)

@@ -61,7 +61,7 @@ def reference(groups, feed):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("spelling", [exported, standard])
-@pytest.mark.parametrize("groups", [1, 3, 6])
+@pytest.mark.parametrize("groups", [1, 3, 10])
 def test_a_prompt_and_then_tokens(spelling, groups):
     session = tenon.InferenceSession(spelling(groups))
     talk, past = (
@@ -85,6 +85,18 @@ def test_heads_are_not_repeated(tmp_path):
     cli("bench", tmp_path / "m.onnx", "-i", tmp_path / "x.npz", "--seconds", "0.01", "--profile", tmp_path / "t.json")
     ran = {event["name"] for event in json.loads((tmp_path / "t.json").read_text())["traceEvents"]}
     assert ran == {"Concat", "ai.tenon.GroupedAttention"}
+
+
+@pytest.mark.parametrize("keys", [1, 17, 600])
+@pytest.mark.parametrize("mask_length", ["all", 1])
+def test_one_query_over_pieces_of_unequal_weight(keys, mask_length):
+    q, k, v = 8 * random(1, 4, 1, 20), random(1, 2, keys, 20), random(1, 2, keys, 5)
+    mask = random(1, 4, 1, keys if mask_length == "all" else 1)
+    mask[..., : mask.shape[-1] // 2] = -np.inf
+    scores = q.astype(float) @ k.repeat(2, 1).swapaxes(2, 3) + mask
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    expected = weights / weights.sum(-1, keepdims=True) @ v.repeat(2, 1)
+    Op("ai.tenon.GroupedAttention", q, k, v, mask, groups=2).check_values(expected)
 
 
 def test_one_query_that_sees_no_key_gives_zero_and_hidden_nan_stays_hidden():
