@@ -29,6 +29,11 @@ Tensor unpack(const Tensor& type, std::string_view bytes) {
   auto* elements = reinterpret_cast<uint8_t*>(tensor.raw());
   if (bits >= 8) {
     bytes.copy(reinterpret_cast<char*>(elements), bytes.size());
+  } else if (bits == 4 && tensor.count() % 2 == 0) {  // whole models come in this type
+    for (const char pair : bytes) {
+      *elements++ = pair & 15;
+      *elements++ = pair >> 4 & 15;
+    }
   } else {
     for (int64_t i = 0; i < tensor.count(); ++i) {
       const auto low = static_cast<uint8_t>(bytes[i * bits / 8]);
