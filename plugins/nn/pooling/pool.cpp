@@ -96,7 +96,7 @@ int rank_of(const Rule& r) { return static_cast<int>(r.attribute<Ints>("kernel_s
 Values max_pool(Rule& r) {
   const int rank = rank_of(r);
   const DType dtype = r.input(0).dtype();
-  const Value x = to_channels_last(floats.contains(dtype) ? r.input(0) : cast(r.input(0), DType::float32), rank);
+  const Value x = cast(to_channels_last(r.input(0), rank), floats.contains(dtype) ? dtype : DType::float32);
   const Value y = emit("ai.tenon.ChannelsLastMaxPool", {x}, r.attributes({"storage_order"}));
   Values results = to_channels_first(cast_codes(y, dtype), rank);
   if (r.output(1)) results.push_back(to_channels_first(emit("ai.tenon.MaxPoolIndices", {x, y}, r.attributes()), rank));

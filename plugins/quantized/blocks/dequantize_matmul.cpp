@@ -260,15 +260,14 @@ TENON_OPS(pack) {
       .output("Y", "T")
       .attribute("adjoint", 0)
       .attribute("int8_activations", 0)
-      .simplify(
-          [](Rule& r) { return r.device() == "cpu" && has_whole_granules(r) ? Values() : expand_dequantize_matmul(r); })
+
       .shape([](Infer& c) {
         const CodeMatrix weights = check_weights(c, codes_input);
         c.set(0, block_product_dims(c, weights.k, weights.n));
       })
       .gradient(dequantize_matmul_gradient)
       .expansion(expand_dequantize_matmul)
-      .kernel(DType::float32, prepare_unpacked)
+      .kernel(DType::float32, prepare_unpacked, only_if(has_whole_granules))
       .example("[3, 40], int8[40, 37] in -99..99, [3, 37] in 0.001..0.01 <block_size = 16>")
       .example("[15, 32], uint8[37, 16] in 0..255, [37, 1], [37, 1] in 0..15 <transB = 1, bits = 4>");
 
@@ -303,6 +302,8 @@ TENON_OPS(pack) {
       })
       .kernel(DType::float32, prepare_packed_blocks);
 
+  pack.rewrite("float weights for a device", dequantize_op, Stage::recognize,
+               [](Rule& r) { return r.device() == "cpu" ? Values() : expand_dequantize_matmul(r); });
   pack.rewrite("packed quantized weights", dequantize_op, Stage::fuse, pack_constant_blocks);
 }
 

@@ -128,5 +128,6 @@ def test_lookups(block_size, transposed):
 def test_weights_that_do_not_fit_are_named():
     x, codes = random(2, 32), Const(any_codes(np.uint8, 32, 5))
     Op("ai.tenon.DequantizeMatMul", x, codes, Const(random(3, 5)), block_size=16).refuses("scales", "[3, 5]", "[2, 5]")
+    Op("ai.tenon.DequantizeMatMul", x, codes, Const(random(3, 5)), block_size=8).refuses("scales", "[4, 5]")
     Op("ai.tenon.DequantizeMatMul", x, codes, Const(random(1, 5)), K=33).refuses("K is 33", "[32, 5]")
     Op("ai.tenon.DequantizeMatMul", x, codes, Const(random(1, 5)), bits=4).refuses("bits is 4")

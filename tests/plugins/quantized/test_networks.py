@@ -122,3 +122,16 @@ def test_a_text_network_stays_quantized_and_trains(tmp_path, how):
     )
     assert_close(found, plain)
     assert relative_error(found, exact) < 0.3
+
+
+@pytest.mark.parametrize("product", ["MatMul(x, w)", "Gemm(x, w)"])
+def test_weights_of_a_float16_model_stay_quantized(tmp_path, product):
+    text = f"""g (float16[3, 64] x) => (float16[3, 40] y) {{
+        w = DequantizeLinear <axis = 0, block_size = 32> (codes, scales)
+        y = {product}
+    }}"""
+    codes, scales = random(64, 40, dtype=np.int8, low=-99, high=99), random(2, 40, dtype=np.float16) / 500
+    model, x = with_weights(text, codes=codes, scales=scales), random(3, 64, dtype=np.float16)
+    Text(model, x=x).check_values(x @ (codes * scales.astype(float).repeat(32, 0)))
+    onnx.save(model, tmp_path / "halves.onnx")
+    assert "PackedDequantizeMatMul" in ops_that_run(tmp_path / "halves.onnx", {"x": x})
