@@ -6,11 +6,11 @@
 namespace tenon {
 namespace {
 
-const OpEntry& find_role(const Registry& registry, const std::string& family, const Setting& type) {
-  const OpEntry* op = registry.role(family + ":" + lowercase(type.as_string()));
+const OpEntry& find_role(const Registry& registry, const char* family, const Setting& type) {
+  const std::string prefix = text(family, ":");
+  const OpEntry* op = registry.role(prefix + lowercase(type.as_string()));
   if (op != nullptr) return *op;
-  type.refuse(
-      text("no pack offers the ", family, " '", type.text, "'", suggest(type.text, registry.roles(family + ":"))));
+  type.refuse(text("no pack offers the ", family, " '", type.text, "'", suggest(type.text, registry.roles(prefix))));
 }
 
 /// Adds the keys of `given` that are the op's attributes to `attributes`, in place of any of the same name.

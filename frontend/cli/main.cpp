@@ -174,7 +174,9 @@ int main(int argc, char** argv) {
   } catch (const std::exception& error) {
     const bool out_of_memory = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
     std::fflush(stdout);
-    std::fprintf(stderr, "tenon: error: %s\n", out_of_memory ? "out of memory" : error.what());
+    // In one piece, or the messages of replicas would interleave.
+    const std::string cause = out_of_memory ? "out of memory" : error.what();
+    std::fputs(("tenon: error: " + cause + "\n").c_str(), stderr);
     return tenon::cli::bad_input;
   }
 }

@@ -45,7 +45,7 @@ class SettingBuilder : public nlohmann::json_sax<nlohmann::json> {
 
  private:
   bool add_flat(const std::string& scalar) {
-    count(sizeof scalar);
+    count(sizeof(std::string));
     if (flat_depth_ == 0) ++flat_->items;
     flat_->scalars.push_back(scalar);
     return true;
