@@ -153,3 +153,10 @@ def test_ngrams(mode, shortest, longest, skip, kind):
     }
     case = Op("TfIdfVectorizer", random(5, 30, dtype=np.int64, low=0, high=4).astype(kind), **pool, **attributes)
     case.check(*onnxruntime_outputs(case))
+
+
+@pytest.mark.parametrize("x", [WORDS, SENTENCES, np.int32([-1, 7]), np.int64([2**40]), np.float32([0.5])])
+@pytest.mark.parametrize(("positive", "seed"), [(0, 0), (1, 42)])
+def test_hashes(x, positive, seed):
+    case = Op("com.microsoft.MurmurHash3", x, positive=positive, seed=seed)
+    case.check(*onnxruntime_outputs(case))
