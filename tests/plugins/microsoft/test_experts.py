@@ -46,6 +46,23 @@ def test_every_layout_of_the_gate():
     Microsoft("MoE", *start, *gate, *second, *up, **attributes | {"activation_type": "silu"}).check(*expected)
 
 
+def test_activations_that_onnxruntime_has_only_on_gpus():
+    x, (w, _), (v, _) = random(5, HIDDEN), layer(2 * INNER, HIDDEN), layer(HIDDEN, INNER)
+    router = np.tile(np.float32([0, 1, 0, 0]), (5, 1))
+    gate, up = np.split(x.astype(float) @ w[1].T, 2, 1)
+    gelu = gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3)))
+
+    def check(hidden, first, **attributes):
+        case = Microsoft("MoE", x, router, first, None, v, normalize_routing_weights=1, fixed=True, **attributes)
+        case.check(hidden @ v[1].T, wrt=[0])
+
+    check(gate.clip(0) ** 2, w[:, :INNER], activation_type="relu2")
+    check(gelu * up, w, activation_type="geglu", swiglu_fusion=2)
+    limits = {"swiglu_limit": 0.5, "swiglu_limit_after_activation": 1}
+    hidden = np.minimum(gate / (1 + np.exp(-gate)), 0.5) * up.clip(-0.5, 0.5)
+    check(hidden, w, activation_type="swiglu", swiglu_fusion=2, **limits)
+
+
 def test_sparse_mixer():
     """Only experts within 2% of a choice share its softmax."""
     logits = np.float32([[5, 4.95, 1, 0.99], [1, -2, 3, 0.995]])

@@ -47,6 +47,14 @@ def test_matmul_nbits_with_chosen_blocks(zero_points):
     nbits(64, 8, 4, 16, zero_points, Const(np.int32(np.arange(64) * 7 % 4))).agrees(wrt=[0])
 
 
+def test_chosen_blocks_read_packed_zero_points_as_floats():
+    a, b, scale, packed = random(3, 64), Const(codes(8, 4, 8)), scales(8, 4), codes(8, 2)
+    floats = np.stack([packed & 15, packed >> 4], -1).reshape(8, 4).astype(np.float32)
+    chosen, attributes = Const(np.int32(np.arange(64) * 7 % 4)), {"K": 64, "N": 8, "block_size": 16}
+    expected = Microsoft("MatMulNBits", a, b, scale, Const(floats), chosen, **attributes).reference()
+    Microsoft("MatMulNBits", a, b, scale, Const(packed), chosen, **attributes).check_values(*expected)
+
+
 def test_matmul_nbits_in_halves():
     a, b, scale = random(3, 64, dtype=np.float16), Const(codes(9, 2, 16)), Const(random(9, 2, dtype=np.float16) / 50)
     case = Microsoft("MatMulNBits", a, b, scale, K=64, N=9, block_size=32)
