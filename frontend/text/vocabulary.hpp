@@ -48,11 +48,14 @@ class Prefixes {
   /// Calls f(length, id) for each but an empty one, shortest first.
   template <class F>
   void for_each(std::string_view utf8, F f) const {
-    std::span<const Entry> alike = entries_;
-    for (size_t at = 0; at < utf8.size() && !alike.empty(); ++at) {
+    // Those that agree with the text before `at`.
+    auto first = entries_.begin();
+    auto last = entries_.end();
+    for (size_t at = 0; at < utf8.size() && first != last; ++at) {
       const auto byte_at = [at](std::string_view s) { return at < s.size() ? static_cast<unsigned char>(s[at]) : -1; };
-      alike = std::ranges::equal_range(alike, byte_at(utf8), {}, [&](const Entry& e) { return byte_at(e.first); });
-      if (!alike.empty() && alike[0].first.size() == at + 1) f(at + 1, alike[0].second);
+      first = std::partition_point(first, last, [&](const Entry& e) { return byte_at(e.first) < byte_at(utf8); });
+      last = std::partition_point(first, last, [&](const Entry& e) { return byte_at(e.first) == byte_at(utf8); });
+      if (first != last && first->first.size() == at + 1) f(at + 1, first->second);
     }
   }
 

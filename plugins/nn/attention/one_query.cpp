@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t fetch_work = 16;
 
 int64_t heads_that_share(const Layout& layout) {
-  if (layout.groups > 1 || layout.heads.size() == 0) return layout.groups;
+  if (layout.groups > 1 || layout.heads.empty()) return layout.groups;
   return layout.strides[layout.heads.size() - 1] == 0 ? layout.heads[-1] : 1;
 }
 

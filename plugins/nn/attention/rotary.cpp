@@ -13,7 +13,7 @@ void infer_rotation(Infer& c) {
   const Dims x = c.input(0).dims();
   const Dims cos = c.input(1).dims();
   const Dims sin = c.input(2).dims();
-  require(x.size() > 0 && cos.size() > 0 && sin.size() > 0, "X, cos and sin need an axis of channels");
+  require(!x.empty() && !cos.empty() && !sin.empty(), "X, cos and sin need an axis of channels");
   const Dim angles = same(cos[-1], sin[-1], "the channels of cos and sin");
   const Dim width =
       same(x[-1], c.attribute<bool>("per_channel") ? angles : angles * 2, "the channels of X and of its angles");
