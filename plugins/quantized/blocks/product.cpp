@@ -19,7 +19,7 @@ namespace tenon {
 namespace {
 
 /// Up to here, decoding the weights for each tile of rows costs less than storing them and reading them back.
-constexpr int64_t max_decoding_rows = 12;
+int64_t max_decoding_rows() { return simd_target() == SimdTarget::avx512 ? 12 : 3; }
 /// The piece that is expanded at once, which stays in L2 beside the rows of a.
 constexpr int64_t piece_depth = 384;
 constexpr int64_t piece_columns = 256;
@@ -36,7 +36,7 @@ enum class Method { decoding, expanding, rounding };
 Method method_of(const BlockProduct& p) {
   if (p.adjoint || p.format.k == 0) return Method::expanding;
   if (p.int8_activations && !p.format.levels && p.format.block_size <= max_rounded_block) return Method::rounding;
-  return p.m <= max_decoding_rows ? Method::decoding : Method::expanding;
+  return p.m <= max_decoding_rows() ? Method::decoding : Method::expanding;
 }
 
 /// The words of a staged row of a. For decoding, each block is its floats and then their sum.

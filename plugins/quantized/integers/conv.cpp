@@ -16,7 +16,8 @@ ByteShape filter_shape(const AttributeReader& node, const Shape& filter) {
           ", but filters, channels and a kernel are expected");
   require(groups > 0 && filter[0] % groups == 0, "the ", filter[0], " filters cannot be split into ", groups,
           " groups");
-  return {.channels = filter[1], .n = filter[0] / groups, .taps = filter.product(2), .groups = groups};
+  return with_wide_groups(
+      {.channels = filter[1], .n = filter[0] / groups, .taps = filter.product(2), .groups = groups});
 }
 
 Dims integer_conv_dims(const Infer& c, const Dims& filter) {

@@ -62,6 +62,16 @@ void sort_rows(const PanelLayout& layout, int64_t words, int64_t width, int32_t*
   }
 }
 
+int32_t zero_point_of(const ByteWeights& weights, int64_t column) {
+  if (!weights.zero_points) return 0;
+  return Bytes(weights.zero_points)[weights.zero_points.count() == 1 ? 0 : column];
+}
+
+/// That of the weights once they are signed.
+int32_t signed_zero_point(const ByteWeights& weights, int64_t column) {
+  return zero_point_of(weights, column) + weights.codes.shift() - 128;
+}
+
 /// Writes the rows of words of some columns, as signed bytes, into zeros.
 void copy_rows(const ByteWeights& weights, const ByteShape& shape, Span columns, int64_t width, int32_t* rows) {
   const uint8_t flip = weights.codes.flip() ^ 0x80;
@@ -74,24 +84,25 @@ void copy_rows(const ByteWeights& weights, const ByteShape& shape, Span columns,
     }
     return;
   }
-  const int64_t k = shape.k();
+  const int64_t own_channels = shape.channels / shape.merged;
+  const int64_t filter_size = own_channels * shape.taps;
   for (int64_t tap = 0, i = 0; tap < shape.taps; ++tap) {
     for (int64_t channel = 0; channel < shape.channels; ++channel, ++i) {
-      const uint8_t* from = weights.codes.data + columns.begin * k + channel * shape.taps + tap;
+      const uint8_t* from =
+          weights.codes.data + columns.begin * filter_size + channel % own_channels * shape.taps + tap;
       auto* to = reinterpret_cast<uint32_t*>(rows) + i / 4 * width;
-      for (int64_t j = 0; j < count; ++j) to[j] |= static_cast<uint32_t>(from[j * k] ^ flip) << (i % 4 * 8);
+      const auto put = [&](int64_t j, int32_t byte) { to[j] |= static_cast<uint32_t>(byte & 0xFF) << (i % 4 * 8); };
+      if (shape.merged == 1) {
+        for (int64_t j = 0; j < count; ++j) put(j, from[j * filter_size] ^ flip);
+        continue;
+      }
+      for (int64_t j = 0; j < count; ++j) {
+        const int64_t column = columns.begin + j;
+        const bool is_own = column % shape.n * shape.merged / shape.n == channel / own_channels;
+        put(j, is_own ? from[j * filter_size] ^ flip : signed_zero_point(weights, column));
+      }
     }
   }
-}
-
-int32_t zero_point_of(const ByteWeights& weights, int64_t column) {
-  if (!weights.zero_points) return 0;
-  return Bytes(weights.zero_points)[weights.zero_points.count() == 1 ? 0 : column];
-}
-
-/// That of the weights once they are signed.
-int32_t signed_zero_point(const ByteWeights& weights, int64_t column) {
-  return zero_point_of(weights, column) + weights.codes.shift() - 128;
 }
 
 void pack_dense_panel(const ByteWeights& weights, const ByteShape& shape, Span columns, int64_t width, int32_t* panel) {
@@ -125,6 +136,18 @@ void pack_depthwise_panel(const ByteWeights& weights, const ByteShape& shape, Sp
 }
 
 }  // namespace
+
+ByteShape with_wide_groups(const ByteShape& shape) {
+  constexpr int64_t widest_vector = 16;
+  if (shape.is_depthwise() || shape.n == 0) return shape;
+  int64_t merged = std::max<int64_t>(widest_vector / shape.n, 1);
+  while (shape.groups % merged != 0) --merged;
+  return {.channels = shape.channels * merged,
+          .n = shape.n * merged,
+          .taps = shape.taps,
+          .groups = shape.groups / merged,
+          .merged = merged};
+}
 
 int64_t panel_count(const ByteShape& shape) {
   const int64_t width = packed_panel_width();

@@ -25,7 +25,12 @@ struct ByteShape {
   int64_t n = 0;
   int64_t taps = 1;
   int64_t groups = 1;
+  /// Each group stands for so many of the convolution's, whose filters are 0 on each other's channels.
+  int64_t merged = 1;
 };
+
+/// Merges groups that would leave most of a vector empty.
+ByteShape with_wide_groups(const ByteShape& shape);
 
 /// Where the parts of a panel start. It begins with a row of the zero points zb.
 ///

@@ -9,6 +9,7 @@ CONVOLUTIONS = {
     "3d": ((1, 2, 4, 5, 6), (3, 2, 2, 3, 2), {"strides": [1, 2, 3], "pads": [1, 0, 1, 0, 1, 1]}),
     "dilated groups": ((2, 6, 9, 8), (4, 3, 2, 3), {"group": 2, "dilations": [3, 2], "pads": [2, 1, 0, 3]}),
     "wide groups": ((1, 40, 4, 4), (140, 20, 3, 3), {"group": 2, "pads": [1] * 4}),
+    "many narrow groups": ((1, 36, 5, 4), (48, 3, 3, 3), {"group": 12, "pads": [1] * 4}),
     "pointwise": ((2, 20, 5, 7), (37, 20, 1, 1), {}),
     "odd pointwise groups": ((2, 6, 5, 3), (6, 3, 1, 1), {"group": 2}),
     "pointwise groups": ((2, 8, 5, 3), (6, 4, 1, 1), {"group": 2}),
