@@ -49,8 +49,10 @@ bool Plan::fits(std::span<const Tensor* const> feeds) const {
 }
 
 void Plan::fit(std::span<const Tensor* const> feeds) {
-  find_steps(feeds);
-  place_values();
+  const std::optional<std::vector<int>> resized = find_steps(feeds);
+  if (!resized || !resize_blocks(*resized)) place_values();
+  lay_out_arenas();
+  for (const Binding& view : known_views_) bind(view, tensors_[view.block]);
   find_segments();
   arena_generation_ = 0;
 }

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include <optional>
 #include "core/run/arena.hpp"
 #include "core/run/program.hpp"
 
@@ -51,6 +52,8 @@ class Plan {
     /// Its shapes are known only in the run, which infers and prepares again whenever they differ from `seen`.
     bool deferred = false;
     bool plain = false;  ///< has its kernel prepared and all its memory in place
+    bool is_needed = false;
+    uint64_t aliases = 0;  ///< a hash of what its kernel last said of its memory
     Reservation scratch = {};
     Call call;
     std::vector<Tensor> seen;
@@ -75,10 +78,11 @@ class Plan {
     bool on_device = false;
     int outer = -1;  ///< the block of which it is a part, as a concatenation's input is of its output
     size_t outer_offset = 0;
+    bool is_uniform = true;   ///< each of its values fills it
     int overwritten_at = -1;  ///< the latest step with an output that takes it over
   };
 
-  /// A placed value, in an outermost block.
+  /// A placed value, in an outermost block; or among known_views_, in the value that `block` numbers.
   struct Binding {
     int value;
     int block;
@@ -93,8 +97,12 @@ class Plan {
   };
 
   bool is_dynamic(int value) const { return storage_[value] == Storage::dynamic; }
-  void find_steps(std::span<const Tensor* const> feeds);
+  /// Returns the placed values whose shapes changed, unless more than sizes did.
+  std::optional<std::vector<int>> find_steps(std::span<const Tensor* const> feeds);
+  /// False if the values no longer fit the blocks that they share.
+  bool resize_blocks(const std::vector<int>& values);
   void place_values();
+  void lay_out_arenas();
   void find_segments();
   void check_aliasing() const;
 
@@ -114,6 +122,7 @@ class Plan {
   std::vector<Storage> storage_;   ///< by value
   std::deque<Step> all_steps_;     ///< by instruction
   std::vector<Outcome> outcomes_;  ///< by instruction
+  std::vector<bool> is_wanted_;    ///< by value: a step has to make it
   std::vector<Step*> needed_;      ///< those that run, and those that only make views
   std::vector<Step*> steps_;       ///< those that run
   std::vector<Segment> segments_;
@@ -121,7 +130,9 @@ class Plan {
   std::vector<Block> blocks_;
   std::vector<Binding> arena_bindings_;
   std::vector<Binding> call_bindings_;  ///< in feeds and results, which move with every call
-  std::vector<int> result_blocks_;      ///< by output: the block that the caller gets, or -1
+  std::vector<Binding> known_views_;
+  std::vector<int> value_blocks_;   ///< by value: its outermost block, or -1
+  std::vector<int> result_blocks_;  ///< by output: the block that the caller gets, or -1
   std::vector<std::pair<int, int>> copied_updates_;
   bool stage_updates_ = false;  ///< a variable's new value is another variable's old one
   ArenaLayout host_layout_;

@@ -25,7 +25,6 @@ class Plan::Placer {
     for (int index = 0; index < std::ssize(steps_); ++index) place_outputs(index);
     place_results();
     list_bindings();
-    lay_out_arenas();
   }
 
  private:
@@ -196,30 +195,19 @@ class Plan::Placer {
     }
     plan_.arena_bindings_.clear();
     plan_.call_bindings_.clear();
+    plan_.known_views_.clear();
+    plan_.value_blocks_.assign(places_.size(), -1);
     for (int v = 0; v < std::ssize(places_); ++v) {
       if (!is_placed(v)) continue;
       const Place& place = places_[v];
-      if (plan_.storage_[place.root] == Storage::known) tensor(v).bind(tensor(place.root), place.offset);
+      if (plan_.storage_[place.root] == Storage::known) plan_.known_views_.push_back({v, place.root, place.offset});
       if (block_of(v) < 0) continue;
       const Binding binding{v, outermost(block_of(v)), blocks_[block_of(v)].outer_offset + place.offset};
-      const bool is_in_arena = blocks_[binding.block].home == Block::Home::arena;
-      (is_in_arena ? plan_.arena_bindings_ : plan_.call_bindings_).push_back(binding);
+      Block& block = blocks_[binding.block];
+      if (binding.block != block_of(v) || tensor(v).bytes() != block.space.bytes) block.is_uniform = false;
+      plan_.value_blocks_[v] = binding.block;
+      (block.home == Block::Home::arena ? plan_.arena_bindings_ : plan_.call_bindings_).push_back(binding);
     }
-  }
-
-  void lay_out_arenas() {
-    std::vector<Reservation*> on_host;
-    std::vector<Reservation*> on_device;
-    for (Block& block : blocks_) {
-      if (block.home != Block::Home::arena || block.outer >= 0) continue;
-      (block.on_device ? on_device : on_host).push_back(&block.space);
-    }
-    for (Step* step : plan_.steps_) {
-      if (step->scratch.bytes == 0) continue;
-      (step->call.runtime->device != nullptr ? on_device : on_host).push_back(&step->scratch);
-    }
-    plan_.host_layout_.place(on_host);
-    plan_.device_layout_.place(on_device);
   }
 
   Plan& plan_;
@@ -231,5 +219,36 @@ class Plan::Placer {
 };
 
 void Plan::place_values() { Placer(*this).place(); }
+
+/// Every decision about a uniform block still holds if all its values have one size again.
+bool Plan::resize_blocks(const std::vector<int>& values) {
+  std::vector<bool> is_resized(blocks_.size());
+  for (const int v : values) {
+    const int block = value_blocks_[v];
+    if (block < 0) continue;
+    if (!blocks_[block].is_uniform) return false;
+    blocks_[block].space.bytes = tensors_[v].bytes();
+    is_resized[block] = true;
+  }
+  const auto fits_still = [&](const Binding& binding) {
+    return !is_resized[binding.block] || tensors_[binding.value].bytes() == blocks_[binding.block].space.bytes;
+  };
+  return std::ranges::all_of(arena_bindings_, fits_still) && std::ranges::all_of(call_bindings_, fits_still);
+}
+
+void Plan::lay_out_arenas() {
+  std::vector<Reservation*> on_host;
+  std::vector<Reservation*> on_device;
+  for (Block& block : blocks_) {
+    if (block.home != Block::Home::arena || block.outer >= 0) continue;
+    (block.on_device ? on_device : on_host).push_back(&block.space);
+  }
+  for (Step* step : steps_) {
+    if (step->scratch.bytes == 0) continue;
+    (step->call.runtime->device != nullptr ? on_device : on_host).push_back(&step->scratch);
+  }
+  host_layout_.place(on_host);
+  device_layout_.place(on_device);
+}
 
 }  // namespace tenon

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/run/plan.hpp"
+#include "core/support/hash.hpp"
 #include "core/tensor/device.hpp"
 #include "tenon/support/text.hpp"
 
@@ -20,43 +21,48 @@ bool every_result(const Call& call, F test) {
   return true;
 }
 
-/// For two tensors of one type. The elements count only if `a` has any. Those on a device cannot be compared here.
-bool is_same(const Tensor& a, const Tensor& b) {
-  return a.has_shape() && b.has_shape() && a.shape() == b.shape() &&
-         (a.raw() == nullptr || (a.device() == nullptr && std::memcmp(a.raw(), b.raw(), a.bytes()) == 0));
+bool have_one_shape(const Tensor& a, const Tensor& b) {
+  return a.has_shape() && b.has_shape() && a.shape() == b.shape();
+}
+
+uint64_t hash_of_aliases(const Call& call) {
+  uint64_t hash = call.has_run() ? 1 : 0;
+  for (const std::vector<Alias>* list : {&call.views, &call.overwrites, &call.embeddings}) {
+    hash = mix(hash, list->size());
+    for (const Alias& alias : *list) hash = mix(mix(mix(hash, alias.output), alias.input), alias.offset);
+  }
+  return hash;
 }
 
 }  // namespace
 
 class Plan::StepFinder {
  public:
-  explicit StepFinder(Plan& plan) : plan_(plan), program_(plan.program_), uses_(program_.values.size()) {}
+  explicit StepFinder(Plan& plan) : plan_(plan), program_(plan.program_), is_stale_(program_.instructions.size()) {}
 
-  void find(std::span<const Tensor* const> feeds) {
+  std::optional<std::vector<int>> find(std::span<const Tensor* const> feeds) {
     take_feeds(feeds);
-    for (size_t i = 0; i < program_.instructions.size(); ++i) {
-      const bool is_stale = plan_.outcomes_[i] == Outcome::open ||
-                            std::ranges::any_of(program_.instructions[i].inputs, [&](int v) { return changed(v); });
-      if (is_stale) plan_.outcomes_[i] = at_step(plan_.all_steps_[i], &StepFinder::infer);
+    std::vector<Step*> inferred;
+    for (size_t i = 0; i < is_stale_.size(); ++i) {
+      Outcome& outcome = plan_.outcomes_[i];
+      if (!is_stale_[i] && outcome != Outcome::open) continue;
+      const Outcome earlier =
+          std::exchange(outcome, at_step(*inferred.emplace_back(&plan_.all_steps_[i]), &StepFinder::infer));
+      if (outcome != earlier || outcome == Outcome::open) keeps_structure_ = false;
     }
-    find_needed();
-    plan_.steps_.clear();
-    for (Step* step : plan_.needed_) {
-      if (!step->plain) at_step(*step, &StepFinder::prepare);
-      if (!step->plain) plan_.outcomes_[&step->instruction - program_.instructions.data()] = Outcome::open;
-      if (!step->plain || step->call.has_run()) plan_.steps_.push_back(step);
+    if (!keeps_structure_) find_needed();
+    const std::vector<Step*>& unsure = keeps_structure_ ? inferred : plan_.needed_;
+    for (Step* step : unsure) {
+      if (step->is_needed) ready(*step);
     }
+    if (keeps_structure_) return std::move(resized_);
+    plan_.steps_ = plan_.needed_;
+    std::erase_if(plan_.steps_, [](const Step* step) { return step->plain && !step->call.has_run(); });
+    return std::nullopt;
   }
 
  private:
-  struct Use {
-    bool changed = false;  ///< since the last fit
-    bool read = false;
-    bool shape_read = false;
-  };
-
   Tensor& tensor(int value) { return plan_.tensors_[value]; }
-  bool changed(int value) const { return value >= 0 && uses_[value].changed; }
   bool is_known(int value) const { return plan_.storage_[value] == Storage::known; }
 
   template <class Result>
@@ -64,20 +70,29 @@ class Plan::StepFinder {
     return within([&] { return describe(step.call); }, [&] { return (this->*work)(step); });
   }
 
-  void take_feeds(std::span<const Tensor* const> feeds) {
-    // Rules would take the last run's memory for known data.
-    for (int v = 0; v < std::ssize(uses_); ++v) {
-      if (!is_known(v)) tensor(v).bind(nullptr);
+  void note_change(int value) {
+    for (const int user : program_.users[value]) is_stale_[user] = true;
+    if (plan_.storage_[value] == Storage::placed) resized_.push_back(value);
+  }
+
+  /// Rules would take the last run's memory for known data.
+  void unbind(const std::vector<int>& values) {
+    for (const int v : values) {
+      if (v >= 0 && !is_known(v)) tensor(v).bind(nullptr);
     }
+  }
+
+  void take_feeds(std::span<const Tensor* const> feeds) {
     for (int v = 0; v < std::ssize(feeds); ++v) {
       const ir::Value& value = *program_.values[v];
       const Tensor& feed = *feeds[v];
-      const bool fits_still = !plan_.is_dynamic(v) && feed.dtype() == value.type.dtype() && is_same(tensor(v), feed);
+      const bool fits_still =
+          !plan_.is_dynamic(v) && feed.dtype() == value.type.dtype() && have_one_shape(tensor(v), feed);
       if (fits_still) continue;
       require(is_compatible(feed, value.type), "the input '", value.name, "' is ", feed, ", but ", value.type,
               " is expected");
       tensor(v) = Tensor::of_type(plan_.is_dynamic(v) ? *value.type.abi() : *feed.abi());
-      uses_[v].changed = true;
+      note_change(v);
     }
   }
 
@@ -106,9 +121,9 @@ class Plan::StepFinder {
 
   /// Forgets what was found of a step, and moves its outputs to earlier_.
   void reset(Step& step) {
+    unbind(step.instruction.inputs);
     step.call.release_kernel();
     step.plain = false;
-    step.scratch = {};
     step.seen.clear();
     step.output_types.clear();
     const std::vector<int>& outputs = step.instruction.outputs;
@@ -116,6 +131,7 @@ class Plan::StepFinder {
     for (int i = 0; i < std::ssize(outputs); ++i) {
       const int v = outputs[i];
       if (v < 0) continue;
+      if (!is_known(v)) tensor(v).bind(nullptr);
       earlier_[i] = std::exchange(tensor(v), without_shape(program_.values[v]->type));
       step.call.set_output(i, &tensor(v));
       step.call.fixed[i] = false;
@@ -129,40 +145,55 @@ class Plan::StepFinder {
     const bool can_place = made.has_shape() && made.dtype() != DType::string;
     const Storage storage = folded ? Storage::known : can_place ? Storage::placed : Storage::dynamic;
     const bool stays = std::exchange(plan_.storage_[v], storage) == storage && storage != Storage::dynamic;
-    uses_[v].changed = !stays || !is_same(made, earlier);
-    // Kernels that stay prepared may point at the earlier data.
-    if (!uses_[v].changed) made = std::move(earlier);
+    if (stays && have_one_shape(made, earlier) &&
+        (!folded || std::memcmp(made.raw(), earlier.raw(), made.bytes()) == 0)) {
+      made = std::move(earlier);  // kernels that stay prepared may point at its data
+    } else {
+      note_change(v);
+    }
     return storage != Storage::dynamic;
   }
 
-  /// Leaves out the steps of which only the shapes mattered, and the optional outputs that nothing reads.
+  /// Leaves out the steps of which only the shapes mattered.
   void find_needed() {
-    for (const int v : program_.outputs) uses_[v].read = true;
-    for (const auto& [variable, v] : program_.updates) uses_[v].read = true;
-    const auto is_needed = [&](int v) {
-      return v >= 0 && (uses_[v].read || (uses_[v].shape_read && plan_.is_dynamic(v)));
-    };
+    std::vector<bool>& is_wanted = plan_.is_wanted_;
+    is_wanted.assign(program_.values.size(), false);
+    for (const int v : program_.outputs) is_wanted[v] = true;
+    for (const auto& [variable, v] : program_.updates) is_wanted[v] = true;
     plan_.needed_.clear();
     for (size_t index = program_.instructions.size(); index-- > 0;) {
       const Program::Instruction& instruction = program_.instructions[index];
-      if (plan_.outcomes_[index] == Outcome::folded) continue;
-      if (!instruction.has_effect && std::ranges::none_of(instruction.outputs, is_needed)) continue;
-      Step& step = *plan_.needed_.emplace_back(&plan_.all_steps_[index]);
-      for (const int i : instruction.optional_outputs) {
-        Tensor* wanted = is_needed(instruction.outputs[i]) ? &tensor(instruction.outputs[i]) : nullptr;
-        if (step.call.output(i) != wanted) step.plain = false;
-        step.call.set_output(i, wanted);
-      }
-      for (const int v : instruction.reads) uses_[v].read = true;
+      Step& step = plan_.all_steps_[index];
+      const bool is_read = std::ranges::any_of(instruction.outputs, [&](int v) { return v >= 0 && is_wanted[v]; });
+      step.is_needed = plan_.outcomes_[index] != Outcome::folded && (is_read || instruction.has_effect);
+      if (!step.is_needed) continue;
+      plan_.needed_.push_back(&step);
+      for (const int v : instruction.reads) is_wanted[v] = true;
       for (const int v : instruction.inputs) {
-        if (v >= 0) uses_[v].shape_read = true;
+        if (v >= 0 && plan_.is_dynamic(v)) is_wanted[v] = true;
       }
     }
     std::ranges::reverse(plan_.needed_);
   }
 
+  /// Drops the optional outputs that nothing reads, and prepares the kernel unless it still serves.
+  void ready(Step& step) {
+    for (const int i : step.instruction.optional_outputs) {
+      const int v = step.instruction.outputs[i];
+      Tensor* wanted = v >= 0 && plan_.is_wanted_[v] ? &tensor(v) : nullptr;
+      if (step.call.output(i) != wanted) step.plain = false;
+      step.call.set_output(i, wanted);
+    }
+    if (step.plain) return;
+    at_step(step, &StepFinder::prepare);
+    const uint64_t aliases = hash_of_aliases(step.call);
+    if (std::exchange(step.aliases, aliases) != aliases || !step.plain) keeps_structure_ = false;
+    if (!step.plain) plan_.outcomes_[&step.instruction - program_.instructions.data()] = Outcome::open;
+  }
+
   void prepare(Step& step) {
     Call& call = step.call;
+    unbind(step.instruction.inputs);
     bool all_fixed = true;
     for (int i = 0; i < call.output_count; ++i) {
       const Tensor* made = call.output(i);
@@ -174,14 +205,16 @@ class Plan::StepFinder {
     call.release_kernel();
     if (!step.deferred && !call.outputs_are_empty()) step.deferred = !call.prepare();
     step.plain = !step.deferred && all_fixed;
-    step.scratch = {step.plain && call.has_run() ? call.scratch_bytes() : 0};
+    step.scratch.bytes = step.plain && call.has_run() ? call.scratch_bytes() : 0;
     if (step.plain) return;
     for (const int v : step.instruction.outputs) step.output_types.push_back(v >= 0 ? tensor(v) : Tensor());
   }
 
   Plan& plan_;
   const Program& program_;
-  std::vector<Use> uses_;        // by value
+  std::vector<bool> is_stale_;  // by instruction: an input has changed
+  std::vector<int> resized_;
+  bool keeps_structure_ = !plan_.needed_.empty();  // the same steps run, and share memory as they did
   std::vector<Tensor> earlier_;  // the outputs of the step that is being inferred, as the last fit left them
 };
 
@@ -211,7 +244,9 @@ Plan::Plan(const Program& program)
   }
 }
 
-void Plan::find_steps(std::span<const Tensor* const> feeds) { StepFinder(*this).find(feeds); }
+std::optional<std::vector<int>> Plan::find_steps(std::span<const Tensor* const> feeds) {
+  return StepFinder(*this).find(feeds);
+}
 
 /// A launch can be replayed if it is the same in every run: it is not random, and what it reads on the host is fixed.
 void Plan::find_segments() {

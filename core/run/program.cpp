@@ -112,6 +112,12 @@ Program::Program(std::shared_ptr<const ir::Graph> graph, std::shared_ptr<const R
   }
   for (const ir::Output& output : graph_->outputs) outputs.push_back(number(output.value));
   for (const ir::Update& update : graph_->updates) updates.emplace_back(number(update.variable), number(update.value));
+  users.resize(values.size());
+  for (int i = 0; i < std::ssize(instructions); ++i) {
+    for (const int v : instructions[i].inputs) {
+      if (v >= 0) users[v].push_back(i);
+    }
+  }
 }
 
 Program::~Program() = default;

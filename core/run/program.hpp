@@ -42,6 +42,7 @@ class Program {
   std::vector<const ir::Value*> values;  ///< the feeds first
   size_t feed_count = 0;
   std::vector<Instruction> instructions;
+  std::vector<std::vector<int>> users;  ///< by value: the instructions of which it is an input
   std::vector<int> outputs;
   std::vector<std::pair<int, int>> updates;  ///< a variable and its new value
 

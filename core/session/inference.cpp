@@ -10,8 +10,7 @@
 namespace tenon {
 namespace {
 
-/// Lowers an optimized graph again, which shares its packed weights, with an append in place of each join. The join
-/// stays only to tell the cache's shape.
+/// Lowers an optimized graph again, which shares its packed weights, with an append in place of each join.
 std::shared_ptr<Program> compile_appending(const ir::Graph& lowered, Context context,
                                            const std::vector<const ir::Node*>& joins) {
   const auto graph = std::make_shared<ir::Graph>();
@@ -26,16 +25,17 @@ std::shared_ptr<Program> compile_appending(const ir::Graph& lowered, Context con
   }
   std::unordered_map<const ir::Value*, Values> appended;  // the buffer and the length, by the join's output
   for (const ir::Node* node : lowered.nodes) {
-    emitter.lower(*node, bindings);
     const auto join = std::ranges::find(joins, node);
-    if (join == joins.end()) continue;
+    if (join == joins.end()) {
+      emitter.lower(*node, bindings);
+      continue;
+    }
     emitter.agent = {node->origin};
     const Values operands = {buffers[join - joins.begin()], emitter.resolve(node->inputs[0], bindings),
                              emitter.resolve(node->inputs[1], bindings)};
     const Values results =
-        emitter.emit(context.registry->required_role("append"), operands, {*node->attribute("axis")}, 2);
-    ir::Value*& joined = bindings[node->outputs[0]];
-    joined = emitter.emit_role("leading_part", {results[0], joined});
+        emitter.emit(context.registry->required_role("append"), operands, {*node->attribute("axis")}, 3);
+    bindings[node->outputs[0]] = emitter.emit_role("leading_part", {results[0], results[2]});
     appended[node->outputs[0]] = results;
   }
   for (const ir::Output& output : lowered.outputs) {

@@ -21,6 +21,9 @@ void infer_append(Infer& c) {
   c.expect(past_input, "the cache", dims);
   const Dim room = c.input(buffer_input).dim(axis);
   const Dim past = c.input(past_input).dim(axis);
+  Dims joined = dims;
+  joined[axis] = past + added;
+  c.set(2, joined);
   if (room.known() && past.known() && added.known()) {
     require(past.raw() <= room.raw(), "the cache has the length ", past, ", but its buffer only ", room);
     const int64_t length = past.raw() + added.raw();
@@ -36,14 +39,17 @@ Run prepare_append(Prepare& p) {
   const Shape more = p.input(more_input).shape();
   const int axis = normalize_axis(p.attribute<int64_t>("axis"), more.size());
   const Placement grown = Placement::dense(p.output(0).shape());
-  const StridedCopy move(dtype, past, grown, Placement::dense(p.input(buffer_input).shape()));
+  const Shape joined = p.output(2) ? p.output(2).shape() : Shape();
   const StridedCopy append(dtype, more, grown.shifted(axis, past[axis]), Placement::dense(more));
   p.may_overwrite(0, buffer_input);
-  return [move, append, length = past[axis] + more[axis]](Call& call) {
-    if (call.output(0).raw() != call.input(buffer_input).raw())
-      move(call.output(0).raw(), call.input(buffer_input).raw());
-    append(call.output(0).raw(), call.input(more_input).raw());
+  // Most calls neither move the buffer nor want the joined cache, so those copies are not planned ahead.
+  return [=, length = past[axis] + more[axis]](Call& call) {
+    const TensorView buffer = call.input(buffer_input);
+    std::byte* target = call.output(0).raw();
+    if (target != buffer.raw()) StridedCopy(dtype, past, grown, Placement::dense(buffer.shape()))(target, buffer.raw());
+    append(target, call.input(more_input).raw());
     *call.out<int64_t>(1) = length;
+    if (call.output(2)) StridedCopy(dtype, joined, Placement::dense(joined), grown)(call.output(2).raw(), target);
   };
 }
 
@@ -70,6 +76,7 @@ TENON_OPS(pack) {
       .input("more", "T")
       .output("grown", "T", param::opaque)
       .output("length", DType::int64)
+      .output("joined", "T", param::optional)
       .type("T", any_type)
       .required<int64_t>("axis")
       .shape(infer_append)

@@ -69,24 +69,24 @@ Values absorb_repeats(Rule& r) {
   return emit(grouped_op, {r.input(query), keys.input(0), values.input(0), r.input(mask)}, attributes);
 }
 
-/// The buffer of which x is the valid rows, with x's rank.
-Value buffer_of(Value x) {
+/// A buffer with x's rank, of which x is the valid rows; and a value that tells how many those are.
+Values cache_of(Value x) {
   const Value plain = before_group_axis(x);
   const Node part = (plain ? plain : x).producer("ai.tenon.LeadingPart");
   const Node append = part ? part.input(0).producer("ai.tenon.Append") : Node();
   const int rank = plain ? plain.rank() : x.rank();
   if (!append || rank < 3 || normalize_axis(append.attribute<int64_t>("axis"), rank) != rank - 2) return {};
-  return plain ? unsqueeze(part.input(0), {2}) : part.input(0);
+  return {plain ? unsqueeze(part.input(0), {2}) : part.input(0), part.input(1)};
 }
 
 Values absorb_caches(Rule& r) {
   if (!reads_as_stored(r) || r.input_count() > extent_input) return {};
-  const Value keys = buffer_of(r.input(key));
-  const Value values = keys ? buffer_of(r.input(value)) : Value();
-  if (!values) return {};
+  const Values keys = cache_of(r.input(key));
+  const Values values = cache_of(r.input(value));
+  if (keys.empty() || values.empty()) return {};
   Attributes attributes = r.attributes({"groups"});
   attributes.emplace_back("groups", r.attribute_or<int64_t>("groups", 1));
-  return emit(grouped_op, {r.input(query), keys, values, r.input(mask), r.input(key), r.input(value)}, attributes);
+  return emit(grouped_op, {r.input(query), keys[0], values[0], r.input(mask), keys[1], values[1]}, attributes);
 }
 
 void infer_grouped(Infer& c) {

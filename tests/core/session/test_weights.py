@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -128,5 +129,6 @@ def test_memory_is_that_of_the_matrices_once(tmp_path, dtype, use):
         chain(tmp_path / "small.onnx", 8),
         use,
     ]
+    environment = os.environ | {"PYTHONPATH": str(Path(tenon.__file__).parents[1])}
     matrices = 16 * np.dtype(dtype).itemsize
-    assert float(subprocess.run(command, check=True, capture_output=True).stdout) < 1.4 * matrices
+    assert float(subprocess.run(command, check=True, capture_output=True, env=environment).stdout) < 1.4 * matrices
