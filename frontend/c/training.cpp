@@ -127,7 +127,7 @@ TenonStatus tenon_set_weights(TenonSession* session, const TenonTensors* weights
 }
 
 TenonStatus tenon_save(TenonSession* session, const char* file) {
-  return at_boundary(__func__, [&] { training_of(session).session.save(given(file, "file")); });
+  return at_boundary(__func__, [&] { save_finite_model(training_of(session).session, given(file, "file")); });
 }
 
 TenonStatus tenon_save_checkpoint(TenonSession* session, const char* file) {

@@ -368,8 +368,8 @@ void bind_training(nb::module_& module) {
           "Copies of the weights that train, by name.")
       .def("set_weights", set_weights, "weights"_a, "Replaces some or all of the weights.")
       .def(
-          "save", [](Training& self, const Path& file) { self.locked([&] { self.session.save(file); }); }, "path"_a,
-          "Writes the model with its current weights.")
+          "save", [](Training& self, const Path& file) { self.locked([&] { save_finite_model(self.session, file); }); },
+          "path"_a, "Writes the model with its current weights.")
       .def(
           "reset", [](Training& self) { self.locked([&] { self.session.start_epoch(); }); },
           "Starts the values that `state` carries from step to step afresh.")

@@ -64,6 +64,11 @@ std::optional<bool> has_checkpoint_mark(const std::filesystem::path& file) {
   }
 }
 
+void save_finite_model(const TrainingSession& session, const std::filesystem::path& file) {
+  finite_state(session);
+  session.save(file);
+}
+
 void save_checkpoint(const TrainingSession& session, const std::filesystem::path& file) {
   Safetensors content{finite_state(session)};
   if (session.replicas().leads()) write_checkpoint(file, std::move(content));

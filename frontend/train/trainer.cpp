@@ -123,7 +123,7 @@ class Loop {
     if (out_of_patience()) {
       progress.say(text("stopped early: ", loop_.monitor.metric, " has not improved in ", stale_, " validations"));
     }
-    if (writes_) save_model(folder_ ? folder_->model() : "");
+    if (writes_) save_finite_model(session_, folder_ ? folder_->model() : "");
     progress.say(text("trained ", step_ - first, " steps in ", duration_text(clock.seconds()),
                       folder_ ? "; wrote " + folder_->model().string() : ""));
     return step_ < total_ ? FitEnd::stopped_early : FitEnd::finished;
@@ -159,11 +159,6 @@ class Loop {
     } catch (const std::exception& error) {
       if (folder_) log::warning(text("there is no checkpoint after step ", step_, ": ", std::string(error.what())));
     }
-  }
-
-  void save_model(const std::filesystem::path& file) const {
-    finite_state(session_);
-    session_.save(file);
   }
 
   void agree_on_the_run() const {
@@ -330,7 +325,7 @@ class Loop {
     const bool maximizes = monitor.follows_metric ? !session_.lower_is_better(measure) : monitor.maximize;
     const bool improves =
         std::isfinite(value) && (!best_ || (maximizes ? value - *best_ : *best_ - value) > monitor.min_delta);
-    if (improves && writes_) save_model(folder_ ? folder_->best_model() : "");
+    if (improves && writes_) save_finite_model(session_, folder_ ? folder_->best_model() : "");
     stale_ = improves ? 0 : stale_ + 1;
     if (improves) best_ = value;
     return improves;

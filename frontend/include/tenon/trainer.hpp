@@ -33,6 +33,9 @@ FitEnd fit(TrainingSession& session, const SessionFile& settings, const FitOptio
 std::map<std::string, double> evaluate(TrainingSession& session, const SessionFile& settings,
                                        const Tensors& arrays = {});
 
+/// As TrainingSession::save, but a state that is not finite is refused.
+void save_finite_model(const TrainingSession& session, const std::filesystem::path& file);
+
 /// The session's state alone, for a loop of the caller's own. Loading takes the checkpoints of fit() too. A state
 /// that is not finite is refused.
 void save_checkpoint(const TrainingSession& session, const std::filesystem::path& file);

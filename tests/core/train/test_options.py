@@ -153,3 +153,12 @@ def test_a_checkpoint_from_before_a_name_was_recovered_still_opens(tmp_path):
     now.load_checkpoint(tmp_path / "c.safetensors")
     assert_same(now.weights(), values | before.weights())
     assert now.step(batch) == before.step(batch)
+
+
+def test_weights_that_overflow_are_not_saved(tmp_path):
+    model = with_weights("g (float[N, 3] x) => (y) { y = MatMul(x, w) }", w=random(3, 3))
+    trainer = tenon.TrainingSession(model, loss=MSE, optimizer={"type": "sgd", "lr": 1e38})
+    trainer.step({"x": 1e3 * random(4, 3), "t": random(4, 3)})
+    with pytest.raises(tenon.Error, match="is not finite, so nothing is saved"):
+        trainer.save(tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())
