@@ -25,6 +25,11 @@ bool have_one_shape(const Tensor& a, const Tensor& b) {
   return a.has_shape() && b.has_shape() && a.shape() == b.shape();
 }
 
+/// For two tensors of one type and shape. Those on a device cannot be compared here.
+bool have_same_elements(const Tensor& a, const Tensor& b) {
+  return a.device() == nullptr && std::memcmp(a.raw(), b.raw(), a.bytes()) == 0;
+}
+
 uint64_t hash_of_aliases(const Call& call) {
   uint64_t hash = call.has_run() ? 1 : 0;
   for (const std::vector<Alias>* list : {&call.views, &call.overwrites, &call.embeddings}) {
@@ -145,8 +150,7 @@ class Plan::StepFinder {
     const bool can_place = made.has_shape() && made.dtype() != DType::string;
     const Storage storage = folded ? Storage::known : can_place ? Storage::placed : Storage::dynamic;
     const bool stays = std::exchange(plan_.storage_[v], storage) == storage && storage != Storage::dynamic;
-    if (stays && have_one_shape(made, earlier) &&
-        (!folded || std::memcmp(made.raw(), earlier.raw(), made.bytes()) == 0)) {
+    if (stays && have_one_shape(made, earlier) && (!folded || have_same_elements(made, earlier))) {
       made = std::move(earlier);  // kernels that stay prepared may point at its data
     } else {
       note_change(v);
