@@ -160,7 +160,7 @@ void receive_kernel(Call& call) {
 }
 
 /// The attributes that give a node's groups.
-Attributes groups(const Node& node) { return node.attributes({operator_attribute, "root"}); }
+Attributes groups(const Node& node) { return node.attributes({operator_attribute, "root", "sums_gradients"}); }
 
 /// Emits a reducing op over the groups of `node`.
 Value emit_reduction(const char* op_type, const Node& node, Value x, Operator op) {
@@ -186,7 +186,16 @@ void reduce_scatter_gradient(Gradient& g) {
   if (linear_operator(g) == Operator::mean) {
     gradient = gradient / emit_reduction("ReplicatedAllReduce", g, scalar(gradient.dtype(), 1), Operator::add);
   }
-  g.set(0, emit("ai.tenon.JoinShards", {gradient, g.input(0)}, groups(g)));
+  Attributes attributes = groups(g);
+  attributes.emplace_back("sums_gradients", linear_operator(g) != Operator::local);
+  g.set(0, emit("ai.tenon.JoinShards", {gradient, g.input(0)}, attributes));
+  g.zero(1);
+}
+
+/// Where it is the gradient of a ReduceScatter, its own gradient is that ReduceScatter again.
+void join_shards_gradient(Gradient& g) {
+  const Operator op = g.attribute<bool>("sums_gradients") ? Operator::add : Operator::local;
+  g.set(0, emit_reduction("ReplicatedReduceScatter", g, g.output_grad(0), op));
   g.zero(1);
 }
 
@@ -263,7 +272,9 @@ TENON_OPS(pack) {
       .input("shard", "T")
       .input("whole", "T")
       .output("y", "T")
+      .attribute("sums_gradients", 0)
       .shape([](Infer& c) { c.set(0, c.input(1).dims()); })
+      .gradient(join_shards_gradient)
       .kernel(any_type, join_shards_kernel);
 
   group_op(pack, "ai.tenon", "Broadcast")

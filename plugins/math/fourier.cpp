@@ -165,7 +165,9 @@ Values expand_stft(Rule& r) {
     require(signal.rank() == 3, "signal has the shape ", signal.dims(), ", but rank 2 or 3 is expected");
   const Value usual_length = window ? shape_of(window) : shape_of(signal, 1, 2);
   const Value frame_length = as_index(r.input(3) ? r.input(3) : usual_length);
-  const Value starts = range(as_index(shape_of(signal, 1, 2)) - frame_length + 1, as_index(r.input(1)));
+  const Value gap = emit("ai.tenon.CheckRange", {as_index(r.input(1)) - 1, scalar(DType::int64, max_length)},
+                         {{"what", "frame_step - 1"}});
+  const Value starts = range(as_index(shape_of(signal, 1, 2)) - frame_length + 1, gap + 1);
   Value frames = emit("Gather", {signal, unsqueeze(starts, {1}) + range(frame_length)}, {{"axis", 1}});
   if (window) frames = frames * reshape(window, concat({unsqueeze(frame_length, {0}), ints({1})}));
   return emit("DFT", {frames}, {{"onesided", r.attribute<bool>("onesided")}});
