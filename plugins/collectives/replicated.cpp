@@ -195,7 +195,8 @@ void reduce_scatter_gradient(Gradient& g) {
 /// Where it is the gradient of a ReduceScatter, its own gradient is that ReduceScatter again.
 void join_shards_gradient(Gradient& g) {
   const Operator op = g.attribute<bool>("sums_gradients") ? Operator::add : Operator::local;
-  g.set(0, emit_reduction("ReplicatedReduceScatter", g, g.output_grad(0), op));
+  const Value share = emit_reduction("ReplicatedReduceScatter", g, g.output_grad(0), op);
+  g.set(0, reshape(share, shape_of(g.input(0))));
   g.zero(1);
 }
 
