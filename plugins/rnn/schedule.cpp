@@ -12,10 +12,10 @@ namespace {
 constexpr double least_weight_cost = 3;  // of a weight in a product, however few rows use it
 constexpr double exchange_cost = 150;    // of reading a unit's state from another core, which may be on another die
 constexpr double barrier_cost = 60e3;
-constexpr double thread_cost = 60e3;      // of a further thread in the parallel region
-constexpr double cached_fetch_cost = 1;   // of a weight in a product, beside its multiplications
-constexpr double distant_fetch_cost = 8;  // of one that the caches near the cores have no room for
-constexpr double cached_weights = 1 << 20;
+constexpr double thread_cost = 60e3;        // of a further thread in the parallel region
+constexpr double cached_fetch_cost = 1;     // of a weight in a product, beside its multiplications
+constexpr double distant_fetch_cost = 8;    // of one that the caches near the cores have no room for
+constexpr double cached_weights = 3 << 18;  // 3 MiB of floats
 
 /// The mean over a layer's weights.
 double weight_fetch_cost(int64_t weights) {
