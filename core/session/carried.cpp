@@ -98,15 +98,20 @@ std::optional<int64_t> size_in(const Tensors& feeds, const Carried::Size& size) 
   return feed->second.shape()[size.axis];
 }
 
-void copy_leading(const std::byte* from, const Shape& whole, std::byte* to, const Shape& part, int axis, size_t width) {
-  const size_t from_step = whole.product(axis + 1) * width;
-  const size_t to_step = part.product(axis + 1) * width;
-  if (from_step == to_step) {
-    std::memcpy(to, from, part[axis] * to_step);
+/// From `axis` on, where the tensors' blocks start at these bytes.
+void copy_corner(const Tensor& from, size_t from_start, const Tensor& to, size_t to_start, const Shape& part,
+                 int axis) {
+  const auto step_of = [&](const Shape& shape) {
+    return static_cast<size_t>(shape.product(axis + 1) * size_of(to.dtype()));
+  };
+  const size_t from_step = step_of(from.shape());
+  const size_t to_step = step_of(to.shape());
+  if (from_step == step_of(part) && to_step == from_step) {
+    std::memcpy(to.raw() + to_start, from.raw() + from_start, part[axis] * to_step);
     return;
   }
   for (int64_t i = 0; i < part[axis]; ++i)
-    copy_leading(from + i * from_step, whole, to + i * to_step, part, axis + 1, width);
+    copy_corner(from, from_start + i * from_step, to, to_start + i * to_step, part, axis + 1);
 }
 
 }  // namespace
@@ -179,10 +184,12 @@ std::vector<ValueInfo> fed_inputs(std::vector<ValueInfo> inputs, const std::vect
   return inputs;
 }
 
-Tensor leading_part(const Tensor& whole, const Shape& shape) {
-  if (shape == whole.shape()) return whole.clone();
-  const Tensor part(whole.dtype(), shape);
-  if (part.count() > 0) copy_leading(whole.raw(), whole.shape(), part.raw(), shape, 0, size_of(whole.dtype()));
+Tensor leading_part(const Tensor& whole, const Shape& shape) { return leading_part(whole, shape, shape); }
+
+Tensor leading_part(const Tensor& whole, const Shape& shape, const Shape& room) {
+  if (shape == whole.shape() && shape == room) return whole.clone();
+  const Tensor part(whole.dtype(), room);
+  if (shape.product() > 0) copy_corner(whole, 0, part, 0, shape, 0);
   return part.owned();
 }
 

@@ -45,5 +45,7 @@ std::vector<ValueInfo> fed_inputs(std::vector<ValueInfo> inputs, const std::vect
 
 /// A copy of the first elements along each axis.
 Tensor leading_part(const Tensor& whole, const Shape& shape);
+/// The same, at the start of a larger tensor whose other elements are not set.
+Tensor leading_part(const Tensor& whole, const Shape& shape, const Shape& room);
 
 }  // namespace tenon

@@ -1,4 +1,5 @@
 #include "core/session/inference.hpp"
+#include "core/tensor/memory.hpp"
 #include "tenon/support/text.hpp"
 
 namespace tenon {
@@ -39,6 +40,7 @@ class StatefulSession::Series {
     std::vector<Tensor> shown;
     for (const size_t place : output_places_) shown.push_back(results[place]);
     results.clear();
+    make_room();
     make_exclusive(shown);
     return name_results(outputs, std::move(shown));
   }
@@ -80,8 +82,9 @@ class StatefulSession::Series {
     explicit Held(const Tensor& value) : memory(value), type(Tensor::of_type(*value.abi())) {}
     bool is_set() const { return memory.raw() != nullptr; }
 
-    Tensor memory;  ///< a cache has room to spare along the axis that grows
-    Tensor type;    ///< without data
+    Tensor memory;      ///< a cache has room to spare along the axis that grows
+    Tensor type;        ///< without data
+    int64_t added = 0;  ///< to a cache, by the last call
   };
 
   struct Place {
@@ -94,6 +97,26 @@ class StatefulSession::Series {
   }
 
   bool is_appended(size_t i) const { return appending_ && carried[i].join != nullptr; }
+
+  int axis_of(size_t i) const {
+    return normalize_axis(carried[i].join->attribute("axis")->ints[0], carried[i].input.type.rank());
+  }
+
+  /// Enlarges the buffers that another such call would overfill. A run would do that too, but it must keep all the old
+  /// ones until it has succeeded, and here each is freed before the next is made.
+  void make_room() {
+    for (size_t i = 0; i < carried.size(); ++i) {
+      Held& held = held_[i];
+      if (held.added == 0) continue;
+      Shape room = held.memory.shape();
+      int64_t& capacity = room[axis_of(i)];
+      const int64_t expected = held.type.shape()[axis_of(i)] + held.added;
+      if (expected <= capacity) continue;
+      capacity = std::max(expected, capacity + capacity / 2);
+      held.memory = leading_part(held.memory, held.type.shape(), room);
+      release_spare_memory();
+    }
+  }
 
   /// The state as a call with these feeds finds it.
   std::vector<Held> ready_for(const Tensors& feeds) const {
@@ -113,7 +136,9 @@ class StatefulSession::Series {
       const Tensor& result = results[places_[i].output];
       if (is_appended(i)) {
         Dims dims = result.dims();
-        dims[carried[i].join->attribute("axis")->ints[0]] = *length++->data<int64_t>();
+        const int64_t total = *length++->data<int64_t>();
+        state[i].added = total - state[i].type.shape()[axis_of(i)];
+        dims[axis_of(i)] = total;
         state[i].memory = result;
         state[i].type = Tensor::of_type(result.dtype(), dims);
       } else {
