@@ -78,7 +78,7 @@ class Plan {
     bool on_device = false;
     int outer = -1;  ///< the block of which it is a part, as a concatenation's input is of its output
     size_t outer_offset = 0;
-    bool is_uniform = true;   ///< each of its values fills it
+    bool can_resize = true;   ///< each of its values fills it, and no decision turned on its size
     int overwritten_at = -1;  ///< the latest step with an output that takes it over
   };
 

@@ -140,6 +140,14 @@ class Plan::Placer {
       const int v = outputs[i];
       if (needs_block(i)) places_[v].block = add_block(v, {tensor(v).bytes(), index, places_[v].last_step});
     }
+    // With other sizes these may run in place after all, so a change of either must be placed afresh.
+    for (const Alias& alias : step.call.overwrites) {
+      const int from = inputs[alias.input];
+      const int to = outputs[alias.output];
+      if (block_of(from) < 0 || block_of(to) < 0 || tensor(from).bytes() == tensor(to).bytes()) continue;
+      blocks_[block_of(from)].can_resize = false;
+      blocks_[block_of(to)].can_resize = false;
+    }
     for (const Alias& alias : step.call.embeddings) {
       const int whole = outputs[alias.output];
       if (step.plain && block_of(whole) >= first_new_block) embed(index, inputs[alias.input], whole, alias.offset);
@@ -204,7 +212,7 @@ class Plan::Placer {
       if (block_of(v) < 0) continue;
       const Binding binding{v, outermost(block_of(v)), blocks_[block_of(v)].outer_offset + place.offset};
       Block& block = blocks_[binding.block];
-      if (binding.block != block_of(v) || tensor(v).bytes() != block.space.bytes) block.is_uniform = false;
+      if (binding.block != block_of(v) || tensor(v).bytes() != block.space.bytes) block.can_resize = false;
       plan_.value_blocks_[v] = binding.block;
       (block.home == Block::Home::arena ? plan_.arena_bindings_ : plan_.call_bindings_).push_back(binding);
     }
@@ -220,13 +228,13 @@ class Plan::Placer {
 
 void Plan::place_values() { Placer(*this).place(); }
 
-/// Every decision about a uniform block still holds if all its values have one size again.
+/// Every decision about a block that can be resized still holds if all its values have one size again.
 bool Plan::resize_blocks(const std::vector<int>& values) {
   std::vector<bool> is_resized(blocks_.size());
   for (const int v : values) {
     const int block = value_blocks_[v];
     if (block < 0) continue;
-    if (!blocks_[block].is_uniform) return false;
+    if (!blocks_[block].can_resize) return false;
     blocks_[block].space.bytes = tensors_[v].bytes();
     is_resized[block] = true;
   }
