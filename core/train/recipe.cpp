@@ -84,23 +84,36 @@ Recipe::Recipe(const TrainingOptions& options, const Registry& registry) : loss(
     if (*clip_norm <= 0) options.clip_grad_norm.refuse(text("the limit is ", *clip_norm, ", but must be positive"));
   }
 
-  const Setting& settings = options.optimizer;
-  if (!settings) return;  // such a session evaluates, and gives gradients
+  if (!options.optimizer) return;  // such a session evaluates, and gives gradients
+  shards_optimizer = options.shard_optimizer && options.shard_optimizer.as_boolean();
+  read_optimizer(options.optimizer, registry);
+}
+
+void Recipe::read_optimizer(const Setting& settings, const Registry& registry) {
   if (!settings["type"]) settings.refuse("the key 'type' is missing");
   optimizer = &find_role(registry, "optimizer", settings["type"]);
   settings.allow_only(keys_of(*optimizer, {"type", "lr", "groups"}));
-  shards_optimizer = options.shard_optimizer && options.shard_optimizer.as_boolean();
   if (shards_optimizer && registry.role("sharded_optimizer:" + lowercase(settings["type"].text)) != optimizer) {
-    options.shard_optimizer.refuse("the optimizer '" + settings["type"].text + "' cannot update a shard of a weight");
+    settings["type"].refuse("the optimizer '" + settings["type"].text +
+                            "' cannot update a shard of a weight, as train.shard_optimizer asks");
   }
   const AttributeSchema* rate = optimizer->attribute("lr");
   const bool has_default = rate != nullptr && !rate->value.floats.empty();
   if (!has_default && !settings["lr"]) settings.refuse("the key 'lr' is missing");
-  groups.push_back(read_group(*optimizer, settings, {{}, {}, has_default ? rate->value.floats[0] : 0}));
+  groups = {read_group(*optimizer, settings, {{}, {}, has_default ? rate->value.floats[0] : 0})};
   for (const Setting& entry : settings["groups"].entries()) {
     entry.allow_only(keys_of(*optimizer, {"lr"}));
     groups.push_back(read_group(*optimizer, entry, {entry, groups[0].attributes, groups[0].rate}));
   }
+}
+
+bool Recipe::differs_only_in_rates(const Recipe& other) const {
+  const auto without_rate = [](const WeightGroup& group) {
+    std::vector<ir::Attribute> attributes = group.attributes;
+    std::erase_if(attributes, [](const ir::Attribute& attribute) { return attribute.name == "lr"; });
+    return std::pair(group.pattern.key, attributes);
+  };
+  return optimizer == other.optimizer && std::ranges::equal(groups, other.groups, {}, without_rate, without_rate);
 }
 
 }  // namespace tenon

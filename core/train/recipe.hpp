@@ -29,6 +29,9 @@ struct WeightGroup {
 
 struct Recipe {
   Recipe(const TrainingOptions& options, const Registry& registry);
+  void read_optimizer(const Setting& settings, const Registry& registry);
+  /// Whether both optimizers give the same graphs.
+  bool differs_only_in_rates(const Recipe& other) const;
 
   Measure loss;
   std::vector<Measure> metrics;

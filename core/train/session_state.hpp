@@ -25,15 +25,23 @@ class CarriedValues {
   Tensors values;
 };
 
+/// The names that a caller wants from a pass, and then their values.
+struct Fetch {
+  Names names;
+  Tensors values;
+};
+
 class TrainingSession::State {
  public:
   State(const Model& source, const SessionOptions& options, const TrainingOptions& training);
 
   Batch as_batch(const Tensors& arrays) const;
-  SharedStep share(const Batch& batch);
-  Tensors run(Pass pass, const Tensors& batch, int64_t first_sample);
+  SharedStep share(const Batch& batch, Fetch& fetch);
+  Tensors run(Fetch& fetch, Pass pass, const Tensors& batch, int64_t first_sample);
   /// The batch's loss, weighed as accumulating needs it.
-  Mean train(Pass pass, const Batch& batch);
+  Mean train(Pass pass, const Batch& batch, Fetch& fetch);
+  StepResult accumulate(const Batch& batch, Fetch fetch);
+  StepResult step(const Batch& batch, Fetch fetch);
   /// Gives every replica the running statistics that are saved, for the model's inference form.
   void align_statistics();
   void forget_accumulated();

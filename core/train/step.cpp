@@ -36,7 +36,8 @@ TrainingSetup::TrainingSetup(const Model& source, const SessionOptions& options,
       recompute(training.recompute),
       model(source, options, training, context, recipe, layout) {}
 
-StepBuilder::StepBuilder(Pass pass, const TrainingSetup& setup, const Tensors& batch, TrainingVariables& variables)
+StepBuilder::StepBuilder(Pass pass, const Names& fetch, const TrainingSetup& setup, const Tensors& batch,
+                         TrainingVariables& variables)
     : Compilation(is_inference(pass) ? setup.model.inference_form() : setup.model.training_form(), setup.context),
       pass_(pass),
       setup_(setup),
@@ -49,24 +50,37 @@ StepBuilder::StepBuilder(Pass pass, const TrainingSetup& setup, const Tensors& b
     held_[variable] = &tensor;
     if (setup.model.weights().contains(name)) weights_.push_back(variable);
   }
+  find_fetched(fetch);
 }
 
 bool StepBuilder::lower_model() {
-  if (pass_ == Pass::infer) {
+  if (pass_ == Pass::infer && fetched_.empty()) {
     lower();
   } else if (!is_stage_update()) {
     if (stage_ != nullptr) bind_received();
-    std::vector<const Value*> needed;
-    for (const std::string& name : setup_.recipe.loss.operands) {
-      if (has_source(name)) needed.push_back(&find_source(name, ""));
+    for (const auto& [name, probe] : probes_) {
+      const Value& given = find_source(name, "");
+      if (given.producer == nullptr) bindings[&given] = probe_if_asked(given, emitter.resolve(&given, bindings));
     }
-    for (const Carried& carried : setup_.model.interface().carried) needed.push_back(&find_source(carried.output, ""));
-    const Interception stop = std::bind_front(&StepBuilder::stop_if_asked, this);
-    for (const ir::Node* node : nodes_for_loss(source, *context.registry, needed)) {
-      if (stage_ == nullptr || stage_->positions.contains(node->position)) lower(*node, stop);
+    const auto intercept = [&](const Value& source_value, Value* value) {
+      return probe_if_asked(source_value, stop_if_asked(source_value, value));
+    };
+    for (const ir::Node* node : nodes_for_loss(source, *context.registry, needed_values())) {
+      if (stage_ == nullptr || stage_->positions.contains(node->position)) lower(*node, intercept);
     }
   }
   return !take_unexpected_state(variables_.initializers);
+}
+
+std::vector<const Value*> StepBuilder::needed_values() const {
+  std::vector<const Value*> needed;
+  for (const Fetched& one : fetched_) needed.push_back(one.value);
+  if (pass_ == Pass::infer) return needed;
+  for (const std::string& name : setup_.recipe.loss.operands) {
+    if (has_source(name)) needed.push_back(&find_source(name, ""));
+  }
+  for (const Carried& carried : setup_.model.interface().carried) needed.push_back(&find_source(carried.output, ""));
+  return needed;
 }
 
 Value* StepBuilder::stop_if_asked(const Value& source_value, Value* value) {
@@ -80,13 +94,13 @@ Value* StepBuilder::stop_if_asked(const Value& source_value, Value* value) {
 
 StepProgram StepBuilder::build() {
   switch (pass_) {
-    case Pass::infer: add_source_outputs(); break;
+    case Pass::infer: fetched_.empty() ? add_source_outputs() : add_fetched_values(); break;
     case Pass::evaluate: evaluate(); break;
     case Pass::stage_forward: add_sent(); break;
     case Pass::stage_backward: differentiate_stage(); break;
     default: is_stage_update() ? finish_stage() : train();
   }
-  if (pass_ == Pass::gradients || !context.training) graph->updates.clear();
+  if (pass_ == Pass::gradients || pass_ == Pass::dry || !context.training) graph->updates.clear();
   rewrite(emitter);
   if (loss_check_ != nullptr) recompute(emitter, setup_.recompute, loss_check_);
   const std::unordered_set<const Value*> updated = updated_variables(*graph);
@@ -173,17 +187,22 @@ void StepBuilder::train() {
   graph->add_output("loss", divides ? emitter.emit_role("divide", parts) : parts[0]);
   if (parts.size() > 1 && !divides) graph->add_output(loss_weight_name, parts[1]);
   add_carried();
+  add_fetched_values();
   rewrite(emitter, TENON_STAGE_RECOGNIZE);
   Value* loss = graph->outputs[0].value;
   // It comes before every update, so that a failure leaves the variables alone.
   emitter.emit_role("check_finite", {loss});
   loss_check_ = graph->nodes.back();
 
-  Values gradients = gradients_of({loss}, {ones_like(loss)});
+  Values gradients = gradients_of({loss}, {ones_like(loss)}, probe_offsets());
+  add_fetched_gradients(gradients, parts.size() > 1 && !divides ? parts[1] : nullptr);
+  close_probes();
+  gradients.resize(weights_.size());
   if (pass_ == Pass::gradients) return add_gradients(gradients);
-  require(std::any_of(gradients.begin(), gradients.end(), std::identity()),
-          "there is nothing to train: no weight affects the loss");
-  apply(gradients);
+  if (pass_ != Pass::dry) {
+    require(std::ranges::any_of(gradients, std::identity()), "there is nothing to train: no weight affects the loss");
+    apply(gradients);
+  }
   if (has_replicas()) graph->outputs[0].value = emitter.emit_role("all_reduce", {loss});
 }
 
@@ -223,17 +242,17 @@ std::vector<ir::Node*> nodes_for_loss(const ir::Graph& source, const Registry& r
   return source.ancestors_in_order(roots);
 }
 
-const StepProgram& StepPrograms::get(Pass pass, const TrainingSetup& setup, const Tensors& batch,
+const StepProgram& StepPrograms::get(Pass pass, const Names& fetch, const TrainingSetup& setup, const Tensors& batch,
                                      TrainingVariables& variables) {
-  std::vector<int> signature = {static_cast<int>(pass)};
+  Signature signature = {{static_cast<int>(pass)}, fetch};
   for (const ValueInfo& input : setup.model.interface().batch) {
     if (pass == Pass::infer || input.type.dtype() != DType::undefined) continue;
     const Tensor& target = feed_for(batch, input.name);
-    signature.insert(signature.end(), {static_cast<int>(target.dtype()), target.rank()});
+    signature.first.insert(signature.first.end(), {static_cast<int>(target.dtype()), target.rank()});
   }
   if (const auto found = by_signature_.find(signature); found != by_signature_.end()) return found->second;
   while (!by_signature_.contains(signature)) {
-    StepBuilder builder(pass, setup, batch, variables);
+    StepBuilder builder(pass, fetch, setup, batch, variables);
     if (builder.lower_model()) {
       by_signature_.emplace(signature, builder.build());
     } else {

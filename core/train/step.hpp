@@ -12,6 +12,8 @@
 
 namespace tenon {
 
+using Names = std::vector<std::string>;
+
 /// The tensors that last between steps. Programs point at them, so they are never moved or erased.
 struct TrainingVariables {
   Tensors initializers;  ///< weights, and state such as running statistics; 16-bit weights are kept as float32
@@ -36,8 +38,9 @@ enum class Pass {
   accumulate,          ///< gives the loss
   accumulated_update,  ///< gives the loss
   gradients,           ///< gives each weight's
+  dry,                 ///< gives the loss, and changes nothing
   evaluate,            ///< gives the sum and the weight of the loss, and then of each metric, as "0", "1" ...
-  infer,               ///< gives the model's outputs
+  infer,               ///< gives the model's outputs, unless it is to fetch values
   stage_forward,       ///< gives what the stage sends, as `evaluate` also does before the last stage
   stage_backward,      ///< gives the gradients of what it received, and in the last stage the parts of the loss
 };
@@ -47,6 +50,9 @@ inline constexpr const char* loss_weight_name = "the weight of the loss";
 
 /// What a pass calls the next value of a carried input.
 inline std::string next_value_name(const Carried& carried) { return "the next " + carried.input.name; }
+
+/// What a pass calls a value that the caller has asked for.
+inline std::string fetched_name(const std::string& name) { return "the fetched " + name; }
 
 inline bool applies_gradients(Pass pass) {
   return pass == Pass::update || pass == Pass::accumulate || pass == Pass::accumulated_update;
@@ -83,12 +89,14 @@ struct TrainingSetup {
 class StepPrograms {
  public:
   /// `batch` gives the types of the loss's own inputs. It adds to `variables` whatever state the ops ask for.
-  const StepProgram& get(Pass pass, const TrainingSetup& setup, const Tensors& batch, TrainingVariables& variables);
+  const StepProgram& get(Pass pass, const Names& fetch, const TrainingSetup& setup, const Tensors& batch,
+                         TrainingVariables& variables);
   /// Needed when a tensor joins the variables or leaves them.
   void clear() { by_signature_.clear(); }
 
  private:
-  std::map<std::vector<int>, StepProgram> by_signature_;  // the pass, and the types of the targets
+  using Signature = std::pair<std::vector<int>, Names>;  // the pass and the types of the targets, and what it fetches
+  std::map<Signature, StepProgram> by_signature_;
 };
 
 /// The nodes of a source graph that a loss on these values needs, and those with side effects.

@@ -1,5 +1,5 @@
 // Builds the graph of one pass. step.cpp has the forward and backward parts, update.cpp what becomes of the gradients,
-// and stage_step.cpp the passes of a pipeline's stage.
+// fetches.cpp what else the caller wants, and stage_step.cpp the passes of a pipeline's stage.
 #pragma once
 
 #include "core/train/step.hpp"
@@ -8,7 +8,8 @@ namespace tenon {
 
 class StepBuilder : Compilation {
  public:
-  StepBuilder(Pass pass, const TrainingSetup& setup, const Tensors& batch, TrainingVariables& variables);
+  StepBuilder(Pass pass, const Names& fetch, const TrainingSetup& setup, const Tensors& batch,
+              TrainingVariables& variables);
 
   /// False if ops update initializers that were taken for constants; those are variables for the next attempt.
   bool lower_model();
@@ -17,6 +18,8 @@ class StepBuilder : Compilation {
  private:
   /// An input of the graph that the session feeds.
   ir::Value* hold(const std::string& name, Tensor& tensor);
+  /// Those of the source that the pass reads.
+  std::vector<const ir::Value*> needed_values() const;
   ir::Value* stop_if_asked(const ir::Value& source_value, ir::Value* value);
   ir::Value* operand(const std::string& name);
   /// The sum and the weight.
@@ -30,6 +33,25 @@ class StepBuilder : Compilation {
   Values gradients_of(const Values& ys, const Values& y_gradients, const Values& others = {});
   void train();
   void add_gradients(Values gradients);
+
+  struct Fetched {
+    std::string name;
+    const ir::Value* value;  ///< of the source
+    bool is_gradient;
+  };
+  /// Lowering merges equal values and folds constant ones. So that a value has a gradient of its own, its readers get
+  /// value + offset, where the offset is an input until the backward pass is made.
+  struct Probe {
+    ir::Value* value;
+    ir::Value* offset;
+  };
+  void find_fetched(const Names& names);
+  ir::Value* probe_if_asked(const ir::Value& source_value, ir::Value* value);
+  Values probe_offsets() const;
+  void add_fetched_values();
+  /// `gradients` are those of the weights and then of the offsets. `divisor` may be null.
+  void add_fetched_gradients(const Values& gradients, ir::Value* divisor);
+  void close_probes();
 
   /// Adds to the tensor that `sums` keeps for weight i; with `keeps`, that tensor takes the result.
   ir::Value* add_to(Tensors& sums, size_t i, ir::Value* gradient, bool keeps);
@@ -58,6 +80,8 @@ class StepBuilder : Compilation {
   std::unordered_map<const ir::Value*, Tensor*> held_;
   Values weights_;  ///< the variables that train, by name
   std::map<std::string, ir::Value*> targets_;
+  std::vector<Fetched> fetched_;
+  std::map<std::string, Probe> probes_;   ///< by the name in the source
   const ir::Node* loss_check_ = nullptr;  ///< ends the forward pass
 };
 

@@ -82,20 +82,22 @@ void TrainedModel::lay_out(const Setting& pipeline, const Context& context, cons
 }
 
 void TrainedModel::assign_groups(const Recipe& recipe, const Layout& layout) {
+  std::map<std::string, size_t> groups;
   for (const WeightInfo& info : infos()) {
-    if (info.trains) weights_[info.value.name] = 0;
+    if (info.trains) groups[info.value.name] = 0;
   }
   for (size_t g = 1; g < recipe.groups.size(); ++g) {
     const Setting& pattern = recipe.groups[g].pattern;
     bool matched = false;
-    for (auto& [name, group] : weights_) {
+    for (auto& [name, group] : groups) {
       if (!matches(training_form(), pattern.key, name)) continue;
       group = g;
       matched = true;
     }
     if (!matched) pattern.refuse("the pattern '" + pattern.key + "' matches no weight that trains");
   }
-  std::erase_if(weights_, [&](const auto& entry) { return !layout.holds(entry.first, layout.replicas.rank()); });
+  std::erase_if(groups, [&](const auto& entry) { return !layout.holds(entry.first, layout.replicas.rank()); });
+  weights_ = std::move(groups);
 }
 
 void TrainedModel::describe_interface(const Setting& state, const Context& context, const Recipe& recipe) {

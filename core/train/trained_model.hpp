@@ -35,6 +35,8 @@ class TrainedModel {
   /// The initializers as the file has them. Without data, if only other stages hold one.
   const std::map<std::string, ir::Value*>& stored() const { return stored_; }
 
+  /// Gives each weight its optimizer's group. A pattern that matches none is an error, and changes nothing.
+  void assign_groups(const Recipe& recipe, const Layout& layout);
   /// Copies of the weights, to be trained; those of 16 bits become float32. The graphs share them from here on.
   Tensors master_weights();
   /// Makes a tie's copy an initializer of its own again. Each of the two trains if `trained` has it.
@@ -45,7 +47,6 @@ class TrainedModel {
  private:
   std::vector<const ir::Value*> loss_sources(const Context& context, const Recipe& recipe) const;
   void lay_out(const Setting& pipeline, const Context& context, const Recipe& recipe, Layout& layout);
-  void assign_groups(const Recipe& recipe, const Layout& layout);
   void describe_interface(const Setting& state, const Context& context, const Recipe& recipe);
 
   ir::Model model_;

@@ -41,27 +41,29 @@ Batch TrainingSession::State::as_batch(const Tensors& arrays) const {
   return {1, [&](int64_t /*first*/, int64_t /*count*/) { return arrays; }};
 }
 
-SharedStep TrainingSession::State::share(const Batch& batch) {
-  return {setup, variables, batch, std::bind_front(&State::run, this)};
+SharedStep TrainingSession::State::share(const Batch& batch, Fetch& fetch) {
+  require(fetch.names.empty() || setup.model.stage() == nullptr,
+          "a pipeline fetches no values; set train.pipeline to false");
+  return {setup, variables, batch, std::bind_front(&State::run, this, std::ref(fetch))};
 }
 
-Tensors TrainingSession::State::run(Pass pass, const Tensors& batch, int64_t first_sample) {
+Tensors TrainingSession::State::run(Fetch& fetch, Pass pass, const Tensors& batch, int64_t first_sample) {
   const ThreadScope scope(threads_);
-  const StepProgram& program = programs.get(pass, setup, batch, variables);
+  const StepProgram& program = programs.get(pass, fetch.names, setup, batch, variables);
   uint64_t key = mix(mix(seed_, progress.steps_done), progress.batches_accumulated);
   if (first_sample != 0) key = mix(key, first_sample);
   const std::vector<Carried>& carried = setup.model.interface().carried;
-  if (carried.empty() || pass == Pass::infer) return program.run(batch, key);
-
+  const bool carries = !carried.empty() && pass != Pass::infer;
   CarriedValues& series = pass == Pass::evaluate ? validation_values : training_values;
-  Tensors results = program.run(series.added_to(batch, carried), key);
-  if (pass != Pass::gradients) series.advance(results, carried);
+  Tensors results = carries ? program.run(series.added_to(batch, carried), key) : program.run(batch, key);
+  if (carries && pass != Pass::gradients && pass != Pass::dry) series.advance(results, carried);
+  for (const std::string& name : fetch.names) fetch.values[name] = results.at(fetched_name(name));
   return results;
 }
 
-Mean TrainingSession::State::train(Pass pass, const Batch& batch) {
+Mean TrainingSession::State::train(Pass pass, const Batch& batch, Fetch& fetch) {
   statistics_differ_ = setup.layout.lanes() > 1;
-  const Mean loss = share(batch).train(pass);
+  const Mean loss = share(batch, fetch).train(pass);
   return setup.recipe.accumulates_by_targets ? loss : Mean{loss.sum, 1};
 }
 
@@ -99,23 +101,39 @@ std::set<int64_t> TrainingSession::part_sizes(int64_t samples) const {
   return tenon::part_sizes(samples, state_->setup.layout, state_->setup.model.stage());
 }
 
-double TrainingSession::accumulate(const Tensors& batch) { return accumulate(state_->as_batch(batch)); }
-double TrainingSession::step(const Tensors& batch) { return step(state_->as_batch(batch)); }
+double TrainingSession::accumulate(const Tensors& batch) { return accumulate(batch, {}).loss; }
+double TrainingSession::accumulate(const Batch& batch) { return state_->accumulate(batch, {}).loss; }
+double TrainingSession::step(const Tensors& batch) { return step(batch, {}).loss; }
+double TrainingSession::step(const Batch& batch) { return state_->step(batch, {}).loss; }
+
+StepResult TrainingSession::accumulate(const Tensors& batch, const Names& fetch) {
+  return state_->accumulate(state_->as_batch(batch), {fetch});
+}
+
+StepResult TrainingSession::step(const Tensors& batch, const Names& fetch) {
+  return state_->step(state_->as_batch(batch), {fetch});
+}
+
+StepResult TrainingSession::dry_step(const Tensors& batch, const Names& fetch) {
+  require(state_->setup.model.stage() == nullptr, "a pipeline takes no dry step; set train.pipeline to false");
+  Fetch asked{fetch};
+  const double loss = state_->train(Pass::dry, state_->as_batch(batch), asked).sum;
+  return {loss, exclusive(std::move(asked.values))};
+}
+
 std::map<std::string, Mean> TrainingSession::evaluate(const Tensors& batch) {
   return evaluate(state_->as_batch(batch));
 }
 
-double TrainingSession::accumulate(const Batch& batch) {
-  const Mean loss = state_->train(Pass::accumulate, batch);
-  ++state_->progress.batches_accumulated;
-  state_->progress.accumulated_loss += loss;
-  return loss.value();
+StepResult TrainingSession::State::accumulate(const Batch& batch, Fetch fetch) {
+  const Mean loss = train(Pass::accumulate, batch, fetch);
+  ++progress.batches_accumulated;
+  progress.accumulated_loss += loss;
+  return {loss.value(), exclusive(std::move(fetch.values))};
 }
 
-double TrainingSession::step(const Batch& batch) {
-  const Recipe& recipe = state_->setup.recipe;
-  TrainingVariables& variables = state_->variables;
-  Progress& progress = state_->progress;
+StepResult TrainingSession::State::step(const Batch& batch, Fetch fetch) {
+  const Recipe& recipe = setup.recipe;
   const auto batches = static_cast<double>(progress.batches_accumulated + 1);
   *variables.step.data<int64_t>() = progress.steps_done + 1;
   *variables.scale.data<double>() = recipe.accumulates_by_targets ? 1 : 1 / batches;
@@ -123,11 +141,11 @@ double TrainingSession::step(const Batch& batch) {
   for (size_t g = 0; g < recipe.groups.size(); ++g) {
     *variables.rates[g].data<double>() = recipe.groups[g].rate * progress.rate_multiplier * progress.rate_factor;
   }
-  Mean loss = state_->train(batches > 1 ? Pass::accumulated_update : Pass::update, batch);
+  Mean loss = train(batches > 1 ? Pass::accumulated_update : Pass::update, batch, fetch);
   loss += progress.accumulated_loss;
-  if (batches > 1) state_->forget_accumulated();
+  if (batches > 1) forget_accumulated();
   ++progress.steps_done;
-  return loss.value();
+  return {loss.value(), exclusive(std::move(fetch.values))};
 }
 
 void TrainingSession::start_epoch() { state_->training_values = {}; }
@@ -148,9 +166,29 @@ void TrainingSession::set_learning_rate(double rate) {
 
 void TrainingSession::set_rate_factor(double factor) { state_->progress.rate_factor = factor; }
 
+void TrainingSession::set_optimizer(const Setting& optimizer) {
+  TrainingSetup& setup = state_->setup;
+  TrainingVariables& variables = state_->variables;
+  require(static_cast<bool>(optimizer), "the optimizer's settings are missing");
+  Recipe recipe = setup.recipe;
+  recipe.read_optimizer(optimizer, *setup.context.registry);
+  if (!variables.optimizer.empty() && setup.recipe.optimizer != nullptr && recipe.optimizer != setup.recipe.optimizer)
+    optimizer["type"].refuse("the session has the state of another optimizer, so the type cannot change any more");
+  setup.model.assign_groups(recipe, setup.layout);
+  if (!recipe.differs_only_in_rates(setup.recipe)) {
+    state_->programs.clear();
+    variables.rates.clear();
+    for (size_t g = 0; g < recipe.groups.size(); ++g) variables.rates.push_back(Tensor::filled(DType::float64, {}, 0));
+    variables.restored = false;  // the new settings may need more state
+  }
+  setup.recipe = std::move(recipe);
+  state_->progress.rate_multiplier = 1;
+}
+
 std::map<std::string, Mean> TrainingSession::evaluate(const Batch& batch) {
   state_->align_statistics();
-  return state_->share(batch).evaluate();
+  Fetch nothing;
+  return state_->share(batch, nothing).evaluate();
 }
 
 bool TrainingSession::lower_is_better(const std::string& result) const {
@@ -163,14 +201,20 @@ bool TrainingSession::lower_is_better(const std::string& result) const {
 
 Tensors TrainingSession::gradients(const Tensors& batch) {
   const Batch whole = state_->as_batch(batch);
-  return exclusive(state_->share(whole).gradients());
+  Fetch nothing;
+  return exclusive(state_->share(whole, nothing).gradients());
 }
 
-Tensors TrainingSession::run(const Tensors& inputs) {
+Tensors TrainingSession::run(const Tensors& inputs) { return run(inputs, {}); }
+
+Tensors TrainingSession::run(const Tensors& inputs, const Names& fetch) {
   require(state_->setup.model.stage() == nullptr,
           "no replica of a pipeline holds the whole model; save it, and run that");
   refuse_unknown(inputs, {&model_inputs()});
-  return exclusive(state_->run(Pass::infer, inputs, 0));
+  Fetch asked{fetch};
+  Tensors results = state_->run(asked, Pass::infer, inputs, 0);
+  if (!fetch.empty()) results = std::move(asked.values);
+  return exclusive(std::move(results));
 }
 
 }  // namespace tenon

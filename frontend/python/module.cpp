@@ -11,7 +11,7 @@
 #include "frontend/python/builder.hpp"
 #include "frontend/python/gil.hpp"
 #include "frontend/python/text.hpp"
-#include "frontend/train/stepper.hpp"
+#include "frontend/python/training.hpp"
 #include "tenon/packs.hpp"
 #include "tenon/support/text.hpp"
 #include "tenon/trainer.hpp"
@@ -206,87 +206,6 @@ class Stateful {
   bool is_busy_ = false;
 };
 
-class Training {
- public:
-  Training(const Model& model, const SessionFile& settings)
-      : session(without_gil([&] { return TrainingSession(model, settings.options, settings.training); })),
-        stepper_(settings.loop) {}
-
-  /// Calls f without the GIL, and so makes Python's threads take turns itself.
-  template <class F>
-  auto locked(F f) {
-    const nb::gil_scoped_release release;
-    const std::lock_guard lock(mutex_);
-    return f();
-  }
-
-  template <class F>
-  auto with_batch(nb::handle arrays, F f) {
-    Borrower borrower;
-    const Tensors batch = borrower.borrow_all(arrays, session.inputs(), Others::ignore);
-    return locked([&] { return f(batch); });
-  }
-
-  double step(const Tensors& batch) { return stepper_.step(session, batch); }
-
-  template <class F>
-  void between_steps(F f) {
-    locked([&] {
-      stepper_.require_between_steps();
-      f();
-    });
-  }
-
-  TrainingSession session;
-
- private:
-  Stepper stepper_;
-  std::recursive_mutex mutex_;  ///< a signal handler may use the session inside fit()
-};
-
-nb::list run_training(Training& self, nb::handle output_names, nb::handle feed) {
-  const std::vector<size_t> chosen = choose_outputs(output_names, self.session.model_outputs());
-  Borrower borrower;
-  const Tensors inputs = borrower.borrow_all(feed, self.session.model_inputs(), Others::keep);
-  const Tensors results = interruptible([&] { return self.locked([&] { return self.session.run(inputs); }); });
-  return to_list(results, chosen, self.session.model_outputs());
-}
-
-void set_weights(Training& self, nb::handle arrays) {
-  Borrower borrower;
-  const Tensors weights = borrower.borrow_all(arrays, {}, Others::keep);
-  self.locked([&] { self.session.set_weights(weights); });
-}
-
-Tensors borrow_samples(Borrower& borrower, const Training& self, nb::handle arrays) {
-  if (arrays.is_none()) return {};
-  Tensors samples = borrower.borrow_all(arrays, self.session.inputs(), Others::ignore);
-  for (const ValueInfo& input : self.session.inputs()) {
-    require(samples.contains(input.name), "the data has no array '", input.name, "'");
-  }
-  return samples;
-}
-
-Names fit_arrays(Training& self, const SessionFile& settings, nb::handle train, nb::handle validation, bool resume,
-                 bool show_progress) {
-  Borrower borrower;
-  FitOptions options{borrow_samples(borrower, self, train), borrow_samples(borrower, self, validation), resume,
-                     show_progress};
-  Names records;
-  options.on_record = [&](const std::string& line) { records.push_back(line); };
-  Signals signals;
-  options.should_stop = [&] { return signals.have_raised(); };
-  self.between_steps([&] { fit(self.session, settings, options); });
-  signals.rethrow();
-  return records;
-}
-
-auto evaluate_arrays(Training& self, const SessionFile& settings, nb::handle arrays) {
-  Borrower borrower;
-  const Tensors samples = borrow_samples(borrower, self, arrays);
-  return self.locked([&] { return evaluate(self.session, settings, samples); });
-}
-
 void bind_models(nb::module_& module) {
   nb::class_<Model>(module, "Model")
       .def_static("load", [](const Path& file) { return without_gil([&] { return Model::load(file); }); })
@@ -342,53 +261,6 @@ void bind_inference(nb::module_& module) {
       .def("state", &Stateful::state, "Copies of the state, by the inputs' names.")
       .def("set_state", &Stateful::set_state, "arrays"_a, "Replaces some or all of the state.")
       .def("reset", &Stateful::reset, "Starts again from zeros and empty caches.");
-}
-
-void bind_training(nb::module_& module) {
-  nb::class_<Training>(module, "TrainingSession")
-      .def(nb::init<const Model&, const SessionFile&>())
-      .def(
-          "step",
-          [](Training& self, nb::handle batch) {
-            return self.with_batch(batch, [&](const Tensors& arrays) { return self.step(arrays); });
-          },
-          "batch"_a, "Trains on one batch, and returns the loss from before the update.")
-      .def(
-          "gradients",
-          [](Training& self, nb::handle batch) {
-            return to_python(
-                self.with_batch(batch, [&](const Tensors& arrays) { return self.session.gradients(arrays); }));
-          },
-          "batch"_a, "Each weight's gradient on one batch, with no update.")
-      .def("run", run_training, "output_names"_a.none(), "input_feed"_a, "Inference with the current weights.")
-      .def("get_inputs", [](const Training& self) { return self.session.model_inputs(); })
-      .def("get_outputs", [](const Training& self) { return self.session.model_outputs(); })
-      .def(
-          "weights", [](Training& self) { return to_python(self.locked([&] { return self.session.weights(); })); },
-          "Copies of the weights that train, by name.")
-      .def("set_weights", set_weights, "weights"_a, "Replaces some or all of the weights.")
-      .def(
-          "save", [](Training& self, const Path& file) { self.locked([&] { save_finite_model(self.session, file); }); },
-          "path"_a, "Writes the model with its current weights.")
-      .def(
-          "reset", [](Training& self) { self.locked([&] { self.session.start_epoch(); }); },
-          "Starts the values that `state` carries from step to step afresh.")
-      .def_prop_ro("rank", [](const Training& self) { return self.session.replicas().rank(); })
-      .def_prop_ro("steps_done", [](Training& self) { return self.locked([&] { return self.session.steps_done(); }); })
-      .def_prop_rw(
-          "learning_rate", [](Training& self) { return self.locked([&] { return self.session.learning_rate(); }); },
-          [](Training& self, double rate) { self.locked([&] { self.session.set_learning_rate(rate); }); },
-          "The optimizer's rate, which a schedule multiplies.")
-      .def("_fit", fit_arrays, "settings"_a, "train"_a.none(), "validation"_a.none(), "resume"_a, "progress"_a)
-      .def("_evaluate", evaluate_arrays, "settings"_a, "arrays"_a.none())
-      .def(
-          "save_checkpoint",
-          [](Training& self, const Path& file) { self.between_steps([&] { save_checkpoint(self.session, file); }); },
-          "path"_a, "Writes all that later steps depend on: weights, the optimizer's state and the counters.")
-      .def(
-          "load_checkpoint",
-          [](Training& self, const Path& file) { self.between_steps([&] { load_checkpoint(self.session, file); }); },
-          "path"_a);
 }
 
 }  // namespace

@@ -58,6 +58,12 @@ struct Batch {
   Take take;  ///< its arrays need last only until the next call
 };
 
+/// What a training step gives back.
+struct StepResult {
+  double loss = 0;
+  Tensors fetched;
+};
+
 /// One thread uses it at a time. A batch holds an array for each of inputs(), with exactly the model's element type;
 /// other arrays are ignored. A call that fails, as on a loss that is not finite, leaves the weights as they were.
 ///
@@ -85,6 +91,12 @@ class TrainingSession {
   /// With `accumulate_by: targets`, each batch counts for its number of targets.
   double step(const Tensors& batch);
   double step(const Batch& batch);
+  /// The same, and from the same run the values that `fetch` names, as they were before the update: any value of the
+  /// model, and as `X.grad` the gradient of this batch's loss for a float X. A replica gets those of its own samples.
+  StepResult accumulate(const Tensors& batch, const std::vector<std::string>& fetch);
+  StepResult step(const Tensors& batch, const std::vector<std::string>& fetch);
+  /// What such a step would give, with no change to the session.
+  StepResult dry_step(const Tensors& batch, const std::vector<std::string>& fetch);
   int64_t steps_done() const;
   /// With the option `state`, steps and evaluations each carry values from batch to batch. These start them afresh.
   void start_epoch();
@@ -94,6 +106,8 @@ class TrainingSession {
   double learning_rate() const;
   void set_learning_rate(double rate);
   void set_rate_factor(double factor);
+  /// Replaces the option `optimizer`, and keeps the optimizer's state. Once there is state, the type must stay.
+  void set_optimizer(const Setting& optimizer);
 
   /// "loss" and each metric, from the model's inference form.
   std::map<std::string, Mean> evaluate(const Tensors& batch);
@@ -104,6 +118,8 @@ class TrainingSession {
   Tensors gradients(const Tensors& batch);
   /// Inference with the current weights, on exactly the model's inputs.
   Tensors run(const Tensors& inputs);
+  /// The same for any values of the model, which needs only the inputs that they depend on.
+  Tensors run(const Tensors& inputs, const std::vector<std::string>& fetch);
   const std::vector<ValueInfo>& model_inputs() const;
   const std::vector<ValueInfo>& model_outputs() const;
 

@@ -139,6 +139,10 @@ class TrainingSession(_native.TrainingSession):
         """`val_loss` and each metric over `arrays`, or over the validation files, in batches of `batch_size`."""
         return self._evaluate(self._loop_settings(keywords), arrays)
 
+    def set_optimizer(self, optimizer: str | Mapping[str, Any]) -> None:
+        """Replaces the key `optimizer` for the coming steps, and keeps the optimizer's state."""
+        self._set_optimizer(_native.Settings().with_keywords({"optimizer": _as_text(optimizer)}))
+
     def _loop_settings(self, keywords: Mapping[str, Any]) -> _native.Settings:
         settings = self._settings.with_keywords(_as_text(keywords))
         if fixed := sorted(keywords.keys() - _LOOP_KEYS):
