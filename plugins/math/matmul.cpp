@@ -106,6 +106,12 @@ Values expand_gemm(Rule& r, bool takes_stacks) {
   return cast(sum, dtype);
 }
 
+/// On a matrix, every version means the same.
+Values upgrade_gemm(Rule& r) {
+  if (!r.input(0).has_rank() || r.input(0).rank() != 2) return expand_gemm(r, false);
+  return emit("Gemm", r.inputs(), r.attributes({"broadcast"}));
+}
+
 Dims transposed_dims(const Infer& c, int i, const char* flag) {
   Dims dims = c.input(i).dims();
   require(dims.size() >= 2, "input ", i, " has the shape ", dims, ", but matrices are expected");
@@ -133,7 +139,7 @@ Op define_gemm(const Pack& pack, int since) {
       .attribute("beta", 1.0F)
       .attribute("transA", 0)
       .attribute("transB", 0)
-      .expansion([since](Rule& r) { return expand_gemm(r, since >= 29); });
+      .expansion(since >= 29 ? +[](Rule& r) { return expand_gemm(r, true); } : upgrade_gemm);
 }
 
 }  // namespace

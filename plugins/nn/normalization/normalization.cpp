@@ -212,8 +212,12 @@ Op layer_schema(const Pack& pack, int since, const char* scale_type) {
       .output("Y", scale_type)
       .output("Mean", floats, param::optional)
       .output("InvStdDev", floats, param::optional)
-      .attribute("stash_type", DType::float32)
-      .expansion(layer_normalization);
+      .attribute("stash_type", DType::float32);
+}
+
+Values upgrade_layer_normalization(Rule& r) {
+  if (r.input(1).dtype() != r.input(0).dtype()) return layer_normalization(r);
+  return emit(r.output_count(), "LayerNormalization", r.inputs(), r.attributes());
 }
 
 Op group_schema(const Pack& pack, int since) {
@@ -273,8 +277,9 @@ TENON_OPS(pack) {
   add_normalize(pack);
 
   // Before ONNX had it, ONNX Runtime wrote it into the default domain, and let the scale have a type of its own.
-  layer_schema(pack, 1, "V").type("V", floats);
+  layer_schema(pack, 1, "V").type("V", floats).expansion(upgrade_layer_normalization);
   layer_schema(pack, 17, "T")
+      .expansion(layer_normalization)
       .example(
           "(float[3, 19] x, float[19] s, float[19] b) => (float[3, 19] y) { n = LayerNormalization(x, s)  "
           "y = Add(n, b) }");
