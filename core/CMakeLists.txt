@@ -3,6 +3,8 @@ find_package(Threads REQUIRED)
 include(${PROJECT_SOURCE_DIR}/cmake/Onnx.cmake)
 find_package(spdlog REQUIRED)
 find_package(yaml-cpp REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 # Session files belong to the frontend, but a program that reads one has to link only Tenon::tenon.
 file(GLOB sources CONFIGURE_DEPENDS */*.cpp ${PROJECT_SOURCE_DIR}/frontend/settings/*.cpp)
@@ -18,4 +20,5 @@ target_include_directories(tenon_core PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_S
                            $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/frontend/include>
                            $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}> $<INSTALL_INTERFACE:include>)
 target_link_libraries(tenon_core PUBLIC Tenon::sdk
-                      PRIVATE Boost::headers Threads::Threads ONNX::onnx spdlog::spdlog yaml-cpp ${CMAKE_DL_LIBS})
+                      PRIVATE Boost::headers Threads::Threads ONNX::onnx spdlog::spdlog yaml-cpp PkgConfig::xxhash
+                              ${CMAKE_DL_LIBS})

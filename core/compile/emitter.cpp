@@ -3,6 +3,7 @@
 #include <atomic>
 #include <utility>
 
+#include "core/compile/derived_shapes.hpp"
 #include "core/compile/fold.hpp"
 #include "core/compile/precision.hpp"
 #include "core/packs/host.hpp"
@@ -63,6 +64,17 @@ bool looks_up_rows(const Node& node, const Registry& registry) {
     return false;
   const ir::Attribute* axis = node.attribute("axis");
   return (axis == nullptr || axis->ints == Ints{0}) && table->type.bytes() / table->type.shape()[0] > sizeof(uint64_t);
+}
+
+bool is_newest(const OpEntry& op, const Registry& registry) { return &op == registry.find(op.domain, op.op_type, 0); }
+
+/// Such a node is folded, now or later, or is shape arithmetic.
+bool follows_from_constants(const Node& node) {
+  for (size_t i = 0; i < node.inputs.size(); ++i) {
+    if (!node.reads(i) || node.inputs[i]->type.raw() != nullptr) continue;
+    if (node.inputs[i]->producer == nullptr || !node.inputs[i]->producer->waits) return false;
+  }
+  return true;
 }
 
 void allow_bf16(Node& node) {
@@ -162,6 +174,7 @@ Values Emitter::emit(Node node) {
   node.position = agent.position;
   node.retired = false;
   node.waits = false;
+  if (!node.region) node.infer_shapes = nullptr;
 
   std::vector<Tensor> types = check_against_schema(node);
   node.outputs.resize(types.size());
@@ -188,14 +201,27 @@ Values Emitter::settle(Node& node) {
     std::transform(results.begin(), results.end(), results.begin(), ir::current);
     return results;
   }
+  node.is_held = should_hold(node);
   infer(node);
+  if (node.is_held) return fold_or_add(node);
 
-  const bool has_kernel =
-      find_kernel(node, "cpu") != nullptr || (context_.stream && op.has_kernel(context_.device, kernel_type(node)));
+  const bool has_kernel = find_kernel(node, "cpu") != nullptr || has_device_kernel(node);
   if (const std::optional<DType> wide = wider_type(node, has_kernel, context_)) return widen(*this, node, *wide);
   const bool can_run = has_kernel || has_wider_kernel(node);
   if (context_.goal == Context::Goal::save_standard) return in_standard_form(node, can_run);
   return !can_run && op.rules[TENON_RULE_EXPANSION] ? expand(node) : fold_or_add(node);
+}
+
+bool Emitter::should_hold(const Node& node) const {
+  if (!context_.holds_nodes || !is_as_written_ || context_.goal != Context::Goal::run) return false;
+  const bool has_newer_form = node.op->rules[TENON_RULE_EXPANSION] && !is_newest(*node.op, *context_.registry);
+  return !has_newer_form && !node.has(ir::impure) && !node.has_bodies() && !follows_from_constants(node);
+}
+
+/// Only the host folds, so an op that it can expand is expanded for constants.
+bool Emitter::has_device_kernel(const Node& node) const {
+  return context_.stream && node.op->has_kernel(context_.device, kernel_type(node)) &&
+         !(node.op->rules[TENON_RULE_EXPANSION] && follows_from_constants(node));
 }
 
 /// An op of another domain is expanded. A standard op whose expansion would need one stays itself.
@@ -207,8 +233,7 @@ Values Emitter::in_standard_form(Node& node, bool can_run) {
 
   const bool met_before = std::exchange(context_.met_foreign_op, false);
   Values results = expand(node);
-  const bool is_newest = &op == context_.registry->find(op.domain, op.op_type, INT32_MAX);
-  const bool stays = context_.met_foreign_op && !is_foreign && is_newest;
+  const bool stays = context_.met_foreign_op && !is_foreign && is_newest(op, *context_.registry);
   context_.met_foreign_op = met_before || (context_.met_foreign_op && !stays);
   if (!stays) return results;
   for (size_t i = 0; i < results.size(); ++i) {
@@ -266,6 +291,13 @@ const Node* Emitter::find_twin(const Node& node) const {
 }
 
 void Emitter::infer(Node& node) {
+  const OpEntry& op = *node.op;
+  const auto may_run = [&](const KernelEntry& kernel) {
+    return kernel.device == "cpu" || kernel.device == context_.device;
+  };
+  const bool may_stay = node.is_held || std::ranges::any_of(op.kernels, may_run);
+  if (may_stay && !op.shape_rule && op.rules[TENON_RULE_EXPANSION] && !node.region && !node.has_bodies())
+    node.infer_shapes = DerivedShapes(context_, node, lower_expansion);
   std::vector<Tensor*> results;
   for (Value* output : node.outputs) results.push_back(output != nullptr ? &output->type : nullptr);
   Call call(node, ir::types_of(node.inputs), results);
@@ -366,7 +398,9 @@ void Emitter::lower(const Node& node, Bindings& bindings) {
     // A rule that inlines a body may still hold constants that nothing reads yet.
     const bool is_outermost = context_.depth == 0;
     if (is_outermost) fresh_constants_.clear();
+    const bool was_as_written = std::exchange(is_as_written_, node.op == nullptr);
     const Values results = emit(std::move(draft));
+    is_as_written_ = was_as_written;
     if (is_outermost) drop_unused_constants(results);
     agent = outer;
     for (size_t i = 0; i < node.outputs.size(); ++i) {
@@ -434,7 +468,10 @@ Values Emitter::apply(const Callback<TenonRule>& rule, const Node& node, size_t 
 }
 
 Values Emitter::expand(const Node& node) {
+  const bool was_as_written = is_as_written_;
+  is_as_written_ = is_as_written_ && context_.holds_nodes && !is_newest(*node.op, *context_.registry);
   Values results = apply(node.op->rules[TENON_RULE_EXPANSION], node, node.outputs.size());
+  is_as_written_ = was_as_written;
   for (size_t i = 0; i < results.size(); ++i) {
     if (node.outputs[i] == nullptr || results[i] == nullptr) continue;
     const Tensor& inferred = node.outputs[i]->type;
@@ -451,6 +488,26 @@ void Emitter::expand_in_place(Node& node) {
   const bool was_in_place = std::exchange(in_place, true);
   const Values results = expand(node);
   in_place = was_in_place;
+  replace_outputs(node, results);
+}
+
+void Emitter::release_held_nodes() {
+  graph_->prune();
+  const Agent outer = agent;
+  const bool was_in_place = std::exchange(in_place, true);
+  for (Node* node : std::vector(graph_->nodes)) {
+    if (!node->is_held) continue;
+    node->set_retired(true);
+    agent = {node->origin, node->random_id, node->position};
+    within([&] { return describe(*node) + describe_inputs(*node, ir::types_of(node->inputs)); },
+           [&] { replace_outputs(*node, emit(*node)); });
+  }
+  in_place = was_in_place;
+  agent = outer;
+  graph_->prune();
+}
+
+void Emitter::replace_outputs(const Node& node, const Values& results) {
   for (size_t i = 0; i < results.size(); ++i) {
     Value* output = node.outputs[i];
     const bool is_used = output != nullptr && (!output->uses.empty() || output->is_result);

@@ -33,6 +33,8 @@ struct Context {
   Goal goal = Goal::run;
   bool optimize = true;
   bool training = false;
+  /// Whether the file's nodes stay as they are until the first rewrite(), for packs that claim or rewrite them.
+  bool holds_nodes = false;
   std::map<const LoadedPack*, std::vector<ir::Attribute>> options;
   std::shared_ptr<ConstantPool> constants = std::make_shared<ConstantPool>();  ///< the session's
   /// Makes an optimizer's state: (name, type, fill).
@@ -60,6 +62,7 @@ class Emitter : public TenonEditor {
 
   Context& context() const { return context_; }
   ir::Graph& graph() const { return *graph_; }
+  bool is_body() const { return parent_ != nullptr; }
 
   /// Each unknown size gets an identity of its own.
   ir::Value* input(std::string name, const Tensor& type);
@@ -92,6 +95,8 @@ class Emitter : public TenonEditor {
   Values expand(const ir::Node& node);
   /// Replaces a node of the graph by its expansion.
   void expand_in_place(ir::Node& node);
+  /// Emits each node that is held again, so that it is expanded or widened like any other.
+  void release_held_nodes();
   /// Checks that `new_value` can stand for `old_value`, and replaces it.
   void replace(ir::Value* old_value, ir::Value* new_value);
   /// Computes a node that has waited to be folded, and returns whether it could.
@@ -117,7 +122,10 @@ class Emitter : public TenonEditor {
  private:
   ir::Value* readable(ir::Value* value);
   Values settle(ir::Node& node);
+  bool should_hold(const ir::Node& node) const;
+  bool has_device_kernel(const ir::Node& node) const;
   void infer(ir::Node& node);
+  void replace_outputs(const ir::Node& node, const Values& results);
   Values in_standard_form(ir::Node& node, bool can_run);
   Values fold_or_add(ir::Node& node);
   ir::Value* derived_constant(const Tensor& tensor, std::string name = "");
@@ -127,6 +135,7 @@ class Emitter : public TenonEditor {
   Context& context_;
   std::shared_ptr<ir::Graph> graph_;
   Emitter* parent_;
+  bool is_as_written_ = false;  // the node being emitted is the file's, or the same in a newer version of its op
   std::unordered_multimap<uint64_t, const ir::Node*> nodes_by_hash_;
   std::unordered_map<std::string, ir::Value*> small_constants_;
   Bindings outer_constants_;  // and the values that wait to become ones

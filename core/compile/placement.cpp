@@ -87,7 +87,7 @@ class Placement {
   std::unordered_set<const Node*> find_shape_arithmetic() const {
     std::unordered_set<const Node*> found;
     for (const Node* node : graph_.nodes) {
-      bool follows = !node->has(ir::impure) && !node->op->has_opaque_output();
+      bool follows = !node->has(ir::impure) && !node->op->has_opaque_output() && find_kernel(*node, "cpu") != nullptr;
       for (size_t i = 0; i < node->inputs.size() && follows; ++i) {
         follows = !node->reads(i) || node->inputs[i]->is_constant() || found.contains(node->inputs[i]->producer);
       }

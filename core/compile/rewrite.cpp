@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/compile/claims.hpp"
 #include "core/packs/schema.hpp"
 #include "tenon/support/log.hpp"
 #include "tenon/support/text.hpp"
@@ -159,6 +160,69 @@ void optimize(Emitter& emitter, std::span<const RewriteEntry* const> entries, in
   emitter.in_place = was_in_place;
 }
 
+using Rewrites = std::vector<const RewriteEntry*>;
+
+Rewrites rewrites_for(const Context& context) {
+  Rewrites all = context.optimize ? context.registry->rewrites() : Rewrites();
+  std::erase_if(all, [&](const RewriteEntry* entry) {
+    const LoadedPack* pack = entry->rule.pack;
+    return entry->stage >= TENON_STAGE_FUSE &&
+           (context.stream ? pack != context.registry->device(context.device)->pack : !pack->devices.empty());
+  });
+  return all;
+}
+
+/// All those of the packs that have one for an op which only has an expansion, and which they would else never meet.
+Rewrites rewrites_of_held_nodes(const Context& context, Rewrites all) {
+  std::set<const LoadedPack*> packs;
+  for (const RewriteEntry* entry : all) {
+    const auto versions = context.registry->ops().find(entry->op);
+    if (versions == context.registry->ops().end()) continue;
+    const OpEntry& op = versions->second.rbegin()->second;
+    if (op.rules[TENON_RULE_EXPANSION] && !op.has_kernel("cpu", DType::undefined)) packs.insert(entry->rule.pack);
+  }
+  std::erase_if(all, [&](const RewriteEntry* entry) { return !packs.contains(entry->rule.pack); });
+  return all;
+}
+
+/// A rewrite may look at any node, so one value that its pack does not know rules it out.
+void drop_unfit_rewrites(const ir::Graph& graph, Rewrites& all) {
+  std::map<const LoadedPack*, bool> is_ruled_out;
+  std::erase_if(all, [&](const RewriteEntry* entry) {
+    const auto [slot, is_new] = is_ruled_out.try_emplace(entry->rule.pack, false);
+    if (is_new && slot->first->needed_minor < TENON_ABI_MINOR) {
+      graph.visit([&, slot = slot](const Node& node) { slot->second |= unknown_to(*slot->first, node) != nullptr; });
+    }
+    return slot->second;
+  });
+}
+
+void offer_held_nodes(Emitter& emitter, const Rewrites& all, int last_stage) {
+  log::debug("the file's nodes are held for packs that claim or rewrite them");
+  form_regions(emitter);
+  const bool was_in_place = std::exchange(emitter.in_place, true);
+  tidy(emitter.graph());
+  run_stages(emitter, rewrites_of_held_nodes(emitter.context(), all), INT32_MIN, last_stage);
+  emitter.in_place = was_in_place;
+  emitter.release_held_nodes();
+}
+
+void rewrite_with_bodies(Emitter& emitter, int last_stage) {
+  Context& context = emitter.context();
+  Rewrites all = rewrites_for(context);
+  drop_unfit_rewrites(emitter.graph(), all);
+  if (context.holds_nodes && context.goal == Context::Goal::run) offer_held_nodes(emitter, all, last_stage);
+  if (context.optimize) optimize(emitter, all, last_stage);
+  emitter.graph().prune();
+  for (const Node* node : emitter.graph().nodes) {
+    for (const ir::Attribute& attribute : node->attributes) {
+      if (!attribute.body.graph) continue;
+      Emitter inner(context, attribute.body.graph, &emitter);
+      rewrite_with_bodies(inner, last_stage);
+    }
+  }
+}
+
 }  // namespace
 
 bool is_off_limits(const Node& node) {
@@ -168,33 +232,13 @@ bool is_off_limits(const Node& node) {
   return kernel != nullptr && kernel->pack != node.op->pack && kernel->pack != current_rewrite->rule.pack;
 }
 
+bool needs_held_nodes(const Context& context) {
+  return !region_packs(context).empty() || !rewrites_of_held_nodes(context, rewrites_for(context)).empty();
+}
+
 void rewrite(Emitter& emitter, int last_stage) {
-  Context& context = emitter.context();
-  std::vector<const RewriteEntry*> all = context.registry->rewrites();
-  std::erase_if(all, [&](const RewriteEntry* entry) {
-    const LoadedPack* pack = entry->rule.pack;
-    return entry->stage >= TENON_STAGE_FUSE &&
-           (context.stream ? pack != context.registry->device(context.device)->pack : !pack->devices.empty());
-  });
-  // A rewrite may look at any node, so one value that its pack does not know rules it out.
-  std::map<const LoadedPack*, bool> is_ruled_out;
-  std::erase_if(all, [&](const RewriteEntry* entry) {
-    const auto [slot, is_new] = is_ruled_out.try_emplace(entry->rule.pack, false);
-    if (is_new && slot->first->needed_minor < TENON_ABI_MINOR) {
-      emitter.graph().visit(
-          [&, slot = slot](const Node& node) { slot->second |= unknown_to(*slot->first, node) != nullptr; });
-    }
-    return slot->second;
-  });
-  if (context.optimize) optimize(emitter, all, last_stage);
-  emitter.graph().prune();
-  for (const Node* node : emitter.graph().nodes) {
-    for (const ir::Attribute& attribute : node->attributes) {
-      if (!attribute.body.graph) continue;
-      Emitter inner(context, attribute.body.graph, &emitter);
-      rewrite(inner, last_stage);
-    }
-  }
+  rewrite_with_bodies(emitter, last_stage);
+  emitter.context().holds_nodes = false;
 }
 
 }  // namespace tenon

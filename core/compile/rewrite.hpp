@@ -5,8 +5,11 @@
 
 namespace tenon {
 
+/// Whether any pack would see the file's nodes before they are expanded.
+bool needs_held_nodes(const Context& context);
+
 /// Prunes a graph whose outputs are set, and if the context optimizes, runs the rewrites up to that stage on it and on
-/// its bodies.
+/// its bodies. Nodes that are held are first offered to those packs, and then released.
 void rewrite(Emitter& emitter, int last_stage = INT32_MAX);
 
 /// Whether the rewrite that this thread is running must not see a node, because another pack has overridden its

@@ -85,8 +85,10 @@ struct Node : TenonNode {
   std::string other_fields;  ///< of its NodeProto, kept for saving
 
   const OpEntry* op = nullptr;
-  const KernelEntry* device_kernel = nullptr;  ///< if it runs on the session's device
-  uint32_t traits = 0;                         ///< the op's and its bodies'
+  std::shared_ptr<const OpEntry> region;         ///< owns `op`, if the node stands for a compiled region
+  std::function<void(TenonCall&)> infer_shapes;  ///< in place of the shape rule that its op lacks
+  const KernelEntry* device_kernel = nullptr;    ///< if it runs on the session's device
+  uint32_t traits = 0;                           ///< the op's and its bodies'
   std::shared_ptr<const Origin> origin;
   uint64_t random_id = 0;    ///< tells its random numbers from other nodes'
   int64_t position = 0;      ///< a hint: nodes run in this order, where their edges allow
@@ -94,6 +96,7 @@ struct Node : TenonNode {
   size_t number = 0;         ///< how many nodes its graph had made before it
   bool only_checks = false;  ///< other nodes do its work, and plans just run its shape rule
   bool waits = false;        ///< follows from constants, and is folded once the rewrites have seen it
+  bool is_held = false;      ///< stays as the file has it, until the packs that ask for that have seen it
   bool retired = false;      ///< nothing reads its outputs' elements any more
 };
 

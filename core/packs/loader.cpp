@@ -53,7 +53,8 @@ void complete_schema(OpEntry& op) {
       parameter.types = variable->second;
     }
   }
-  require(op.kernels.empty() || op.shape_rule, "it has a kernel but no shape rule");
+  require(op.kernels.empty() || op.shape_rule || op.rules[TENON_RULE_EXPANSION],
+          "it has a kernel but no shape rule or expansion");
 }
 
 void check_ops(LoadedPack& pack) {

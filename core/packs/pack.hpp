@@ -6,6 +6,7 @@
 #include <map>
 
 #include "core/graph/op.hpp"
+#include "tenon/regions.h"
 
 struct TenonPack {};
 
@@ -44,6 +45,8 @@ struct LoadedPack : TenonPack {
   std::vector<AttributeSchema> options;
   std::vector<DeviceEntry> devices;
   std::map<std::string, const void*> services;
+  std::optional<TenonRegionCompiler> region_compiler;
+  std::map<std::string, std::string> relies_on;  ///< other packs, each with its least version or ""
 };
 
 }  // namespace tenon

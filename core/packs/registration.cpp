@@ -90,9 +90,16 @@ void add_device(TenonPack* handle, const TenonDevice* device) {
 void add_service(TenonPack* handle, const char* name, const void* service) {
   LoadedPack& pack = unwrap(handle);
   pack.services[or_empty(name)] = service;
-  // Every model that is read would meet a broken importer.
-  if (or_empty(name) != TENON_IMPORTER) return;
-  record(pack, [&] { READ_STRUCT(TenonImporter, static_cast<const TenonImporter*>(service), annotations); });
+  // Every model would meet a broken one of these.
+  record(pack, [&] {
+    if (or_empty(name) == TENON_IMPORTER)
+      READ_STRUCT(TenonImporter, static_cast<const TenonImporter*>(service), annotations);
+    if (or_empty(name) != TENON_REGION_COMPILER) return;
+    const auto given = READ_STRUCT(TenonRegionCompiler, static_cast<const TenonRegionCompiler*>(service), prepare);
+    require(given.device && given.claims && given.compile && given.load && given.release && given.prepare,
+            "its compiler of regions lacks a device or a function");
+    pack.region_compiler = given;
+  });
 }
 
 AttributeSchema to_schema(const TenonAttribute& value, uint32_t flags, const TenonAttribute* choices) {
@@ -142,6 +149,9 @@ const HostFunctions registration_functions([](TenonHost& table) {
   };
   table.add_device = add_device;
   table.add_service = add_service;
+  table.rely_on = [](TenonPack* pack, const char* name, const char* least_version) {
+    unwrap(pack).relies_on[or_empty(name)] = or_empty(least_version);
+  };
 });
 
 }  // namespace tenon

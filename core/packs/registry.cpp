@@ -1,10 +1,12 @@
 #include "core/packs/registry.hpp"
 
+#include <cstring>
 #include <mutex>
 #include <set>
 
 #include "core/packs/loader.hpp"
 #include "core/tensor/device.hpp"
+#include "tenon/support/log.hpp"
 #include "tenon/support/text.hpp"
 
 namespace tenon {
@@ -24,6 +26,7 @@ std::shared_ptr<const Registry> Registry::discover(const std::vector<std::filesy
 
 Registry::Registry(std::vector<const LoadedPack*> packs, const PackChoices& choices) : packs_(std::move(packs)) {
   pick_packs(choices);
+  while (drop_unsupported_pack()) continue;
   std::vector<const OpEntry*> offers;
   for (const LoadedPack* pack : used_) {
     for (const OpEntry& op : pack->ops) offers.push_back(&op);
@@ -57,6 +60,11 @@ Registry::Registry(std::vector<const LoadedPack*> packs, const PackChoices& choi
       notes_.push_back(text("pack ", op->pack->name, " extends ", op->name(), ", which no pack defines"));
     }
   }
+  for (const RewriteEntry* rewrite : rewrites_) {
+    if (rewrite->op.empty() || ops_.contains(rewrite->op)) continue;
+    notes_.push_back(text("pack ", rewrite->rule.pack->name, " has the rewrite '", rewrite->name, "' of ", rewrite->op,
+                          ", which no pack defines"));
+  }
 }
 
 /// One of each name.
@@ -71,6 +79,23 @@ void Registry::pick_packs(const PackChoices& choices) {
       notes_.push_back(text("pack ", pack->name, ": '", winner->file.string(), "' hides '", pack->file.string(), "'"));
     }
   }
+}
+
+/// Stops using a pack that lacks one on which it relies, and returns whether there was any.
+bool Registry::drop_unsupported_pack() {
+  for (const LoadedPack* pack : used_) {
+    for (const auto& [name, least] : pack->relies_on) {
+      const auto other = std::ranges::find(used_, name, &LoadedPack::name);
+      if (other != used_.end() && strverscmp((*other)->version.c_str(), least.c_str()) >= 0) continue;
+      notes_.push_back(text("pack ", pack->name, " is not used: it relies on the pack ", name,
+                            least.empty() ? "" : " in version " + least + " or later",
+                            other == used_.end() ? ", which is missing" : ", but that is " + (*other)->version));
+      log::warning(notes_.back());
+      std::erase(used_, pack);
+      return true;
+    }
+  }
+  return false;
 }
 
 void Registry::merge(OpEntry& into, const OpEntry& from) {

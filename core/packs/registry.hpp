@@ -21,11 +21,11 @@ class Registry {
 
   /// In search order, the refused ones too.
   const std::vector<const LoadedPack*>& packs() const { return packs_; }
-  /// Those that are neither refused nor hidden by another of their name.
+  /// Those that are not refused, not hidden by another of their name, and have the packs that they rely on.
   const std::vector<const LoadedPack*>& used() const { return used_; }
   /// By qualified name, and then by `since`.
   const std::map<std::string, std::map<int, OpEntry>, std::less<>>& ops() const { return ops_; }
-  /// A line for each claim that lost to an earlier pack's, or that extends an op which no pack defines.
+  /// A line for each claim that lost to an earlier pack's, or that needs an op or a pack which is not there.
   const std::vector<std::string>& notes() const { return notes_; }
   /// "cpu", and those that packs add.
   std::vector<std::string> devices() const;
@@ -50,6 +50,7 @@ class Registry {
 
  private:
   void pick_packs(const PackChoices& choices);
+  bool drop_unsupported_pack();
   void merge(OpEntry& into, const OpEntry& from);
 
   std::vector<const LoadedPack*> packs_;

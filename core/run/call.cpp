@@ -36,6 +36,10 @@ bool Call::infer() {
   values_read.clear();
   missed_value = false;
   const Callback<TenonCallback>& rule = graph_node().op->shape_rule;
+  if (graph_node().infer_shapes) {
+    graph_node().infer_shapes(*this);
+    return !missed_value;
+  }
   return rule && finished(rule.function(rule.user, this)) && !missed_value;
 }
 

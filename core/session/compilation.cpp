@@ -93,6 +93,7 @@ std::vector<ValueInfo> declared_inputs(const ir::Graph& source, bool initialized
 
 Compilation::Compilation(const ir::Graph& source_graph, Context shared, const std::set<std::string>& variables)
     : source(source_graph), context(std::move(shared)), emitter(context, graph) {
+  context.holds_nodes = needs_held_nodes(context);
   graph->name = source.name;
   act_as("the session");
   for (const ir::Value* input : source.inputs) {

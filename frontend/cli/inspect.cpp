@@ -41,6 +41,17 @@ void print_values(const char* title, const std::vector<ValueInfo>& values, const
   print_table(rows);
 }
 
+void print_regions(const std::vector<RegionReport>& regions) {
+  std::vector<Strings> rows;
+  for (const RegionReport& region : regions) {
+    rows.push_back({to_text(rows.size()), region.pack, region.device, text(region.nodes, " nodes"),
+                    region.was_cached ? "cached" : "compiled",
+                    text("(", join(region.inputs), ") -> ", join(region.outputs))});
+  }
+  if (!rows.empty()) print("regions:");
+  print_table(rows);
+}
+
 void print_as_text(const Inspection& inspection, const Verdicts& verdicts) {
   print_values("inputs", inspection.inputs);
   print_values("outputs", inspection.outputs);
@@ -51,11 +62,13 @@ void print_as_text(const Inspection& inspection, const Verdicts& verdicts) {
     for (const ValueInfo& output : node.outputs) {
       if (!output.name.empty()) outputs.push_back(text(output.name, ": ", type_text(output)));
     }
-    rows.push_back({node.name, node.op, node.pack.empty() ? "missing" : node.pack, node.device,
+    const std::string pack = node.region < 0 ? node.pack : text(node.pack, ", region ", node.region);
+    rows.push_back({node.name, node.op, pack.empty() ? "missing" : pack, node.device,
                     text("(", join(node.inputs), ") -> ", join(outputs))});
   }
   print("nodes:");
   print_table(rows);
+  print_regions(inspection.regions);
 
   int64_t weights = 0;
   int64_t elements = 0;
@@ -98,13 +111,24 @@ void print_as_json(const Inspection& inspection, const Verdicts& verdicts) {
                                   {"op", node.op},
                                   {"pack", node.pack.empty() ? Json() : node.pack},
                                   {"device", node.device},
+                                  {"region", node.region < 0 ? Json() : Json(int64_t{node.region})},
                                   {"inputs", Json::array(node.inputs)},
                                   {"outputs", values_json(node.outputs)}}));
+  }
+  std::vector<Json> regions;
+  for (const RegionReport& region : inspection.regions) {
+    regions.push_back(Json::object({{"pack", region.pack},
+                                    {"device", region.device},
+                                    {"nodes", region.nodes},
+                                    {"inputs", Json::array(region.inputs)},
+                                    {"outputs", Json::array(region.outputs)},
+                                    {"cached", region.was_cached}}));
   }
   print_json(Json::object({{"inputs", values_json(inspection.inputs)},
                            {"outputs", values_json(inspection.outputs)},
                            {"initializers", values_json(inspection.initializers, verdicts)},
                            {"nodes", Json::array(nodes)},
+                           {"regions", Json::array(regions)},
                            {"missing", Json::array(missing)}}));
 }
 

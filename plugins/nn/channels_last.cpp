@@ -8,41 +8,13 @@
 namespace tenon {
 namespace {
 
-constexpr const char* elementwise_ops[] = {"Abs",
-                                           "Add",
-                                           "Cast",
-                                           "Celu",
-                                           "Clip",
-                                           "Div",
-                                           "Elu",
-                                           "Equal",
-                                           "Erf",
-                                           "Exp",
-                                           "Gelu",
-                                           "Greater",
-                                           "GreaterOrEqual",
-                                           "HardSigmoid",
-                                           "HardSwish",
-                                           "LeakyRelu",
-                                           "Less",
-                                           "LessOrEqual",
-                                           "Log",
-                                           "Max",
-                                           "Min",
-                                           "Mul",
-                                           "Neg",
-                                           "Pow",
-                                           "PRelu",
-                                           "Reciprocal",
-                                           "Relu",
-                                           "Selu",
-                                           "Sigmoid",
-                                           "Softplus",
-                                           "Sqrt",
-                                           "Sub",
-                                           "Swish",
-                                           "Tanh",
-                                           "Where"};
+constexpr const char* elementwise_ops[] = {
+    "Abs",         "Add",       "Cast",      "Clip",     "Div",         "Elu",
+    "Equal",       "Erf",       "Exp",       "Gelu",     "Greater",     "GreaterOrEqual",
+    "HardSigmoid", "HardSwish", "LeakyRelu", "Less",     "LessOrEqual", "Log",
+    "Max",         "Min",       "Mul",       "Neg",      "Pow",         "PRelu",
+    "Reciprocal",  "Relu",      "Sigmoid",   "Softplus", "Sqrt",        "Sub",
+    "Swish",       "Tanh",      "Where"};
 
 /// The channels-last image of which x is the channels-first form, if it is one.
 Value channels_last_source(Value x) {

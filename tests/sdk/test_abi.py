@@ -2,26 +2,16 @@
 
 import re
 import shutil
-import subprocess
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from support import ROOT, Op, Text, cli, random
-from support.packs import check_pack
+from support.packs import INCLUDE, check_pack, compile_pack
 
-INCLUDE = ROOT / "sdk" / "include"
 FROZEN = ROOT / "tests" / "sdk" / "v1"
 CUBE = ROOT / "sdk/examples/cube/cube.cpp"
-
-
-def compile_pack(folder, *command, include=INCLUDE):
-    """With the flags of tenon_add_pack()."""
-    flags = ["-shared", "-fPIC", "-fvisibility=hidden", "-Wall", "-Werror", f"-I{include}", "-Wl,-z,defs"]
-    flags += [f"-Wl,--version-script={ROOT}/sdk/cmake/pack.map", '-DTENON_PACK_NAME="acme"', '-DTENON_PACK_VERSION="1"']
-    subprocess.run([*command, *flags, "-o", folder / "pack.so"], check=True)
-    return folder / "pack.so"
 
 
 def assert_cubes(pack):

@@ -6,6 +6,8 @@ import subprocess
 
 from support.command import BUILD, ROOT, cli
 
+INCLUDE = ROOT / "sdk" / "include"
+
 
 @functools.cache
 def example_pack(name):
@@ -26,3 +28,11 @@ def pack_of_tests(name):
 def check_pack(file, *arguments, **options):
     """The report of `tenon pack check`, which finds no fault unless `status` is 1."""
     return json.loads(cli("pack", "check", file, "--json", *arguments, **options).stdout)
+
+
+def compile_pack(folder, *command, include=INCLUDE):
+    """With the flags of tenon_add_pack()."""
+    flags = ["-shared", "-fPIC", "-fvisibility=hidden", "-Wall", "-Werror", f"-I{include}", "-Wl,-z,defs"]
+    flags += [f"-Wl,--version-script={ROOT}/sdk/cmake/pack.map", '-DTENON_PACK_NAME="acme"', '-DTENON_PACK_VERSION="1"']
+    subprocess.run([*command, *flags, "-o", folder / "pack.so"], check=True)
+    return folder / "pack.so"

@@ -113,6 +113,7 @@ Run prepare_dropout(Prepare& p) {
 }  // namespace
 
 TENON_OPS(pack) {
+  pack.relies_on("math");
   for (const Entry& entry : entries) {
     add_kernel(pack, entry.op_type, entry.types, [op = entry.op](Prepare& p) { return prepare_elementwise(p, op); });
   }

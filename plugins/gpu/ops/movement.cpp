@@ -179,6 +179,7 @@ void BoxCopy::operator()(Array to, Array from) const {
 }
 
 TENON_OPS(pack) {
+  pack.relies_on("tensor");
   for (const char* op : {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "ai.tenon.FitTarget"}) {
     add_kernel(pack, op, any_type, view_input, {1});
   }

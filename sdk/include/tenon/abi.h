@@ -417,6 +417,9 @@ typedef struct TenonHost {
 
   /* Since 1.1. A handle to a sequence of maps, one for each row of `values` [N, K], which all have the `keys` [K]. */
   TenonStatus (*new_maps)(const TenonTensor* keys, const TenonTensor* values, TenonTensor** handle);
+  /* Since 1.1, in registration. The pack is not used without that other one, in `least_version` or later if that is
+   * not null. Versions are compared number by number. */
+  void (*rely_on)(TenonPack*, const char* pack_name, const char* least_version);
 } TenonHost;
 
 #define TENON_EXPORT __attribute__((visibility("default")))

@@ -39,6 +39,11 @@ class Pack {
   /// A model that needs a later opset of the domain is refused.
   void know_opset(const char* domain, int opset) const { detail::host->know_opset(pack_, domain, opset); }
 
+  /// Names a pack whose ops this one extends or emits. Without it, this one is not used, and the user is told why.
+  void relies_on(const char* pack_name, const char* least_version = nullptr) const {
+    if (TENON_HAS(TenonHost, detail::host, rely_on)) detail::host->rely_on(pack_, pack_name, least_version);
+  }
+
   /// Offers `rule` each node of `op` ("Relu", "ai.tenon.SumLike", or "*" for all) when a graph is optimized. It looks
   /// around with producer() and consumers(), and must decline what it has made itself.
   [[gnu::noinline]] void rewrite(const char* name, std::string_view op, Stage stage, Replacement rule) const {

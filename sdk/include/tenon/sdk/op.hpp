@@ -94,6 +94,18 @@ inline TenonStatus call_run(void* user, TenonCall* raw) {
   });
 }
 
+template <class F>
+TenonStatus call_prepare(const F& prepare, TenonCall* raw, TenonPrepared* prepared) {
+  return guarded([&] {
+    Prepare p(raw, prepared);
+    Run run = prepare(p);
+    if (!run) return;
+    prepared->state = new Run(std::move(run));
+    prepared->run = call_run;
+    prepared->release = [](void* state) { delete static_cast<Run*>(state); };
+  });
+}
+
 }  // namespace detail
 
 /// Describes one op, call by call.
@@ -186,14 +198,7 @@ class Op {
   /// A kernel for these types. With one for float, the host runs float16 and bfloat16 between casts.
   [[gnu::noinline]] Op kernel(TypeSet types, std::function<Run(Prepare&)> prepare, const Target& target = {}) const {
     const auto call = [](void* user, TenonCall* raw, TenonPrepared* prepared) {
-      return detail::guarded([&] {
-        Prepare p(raw, prepared);
-        Run run = static_cast<const Kernel*>(user)->prepare(p);
-        if (!run) return;
-        prepared->state = new Run(std::move(run));
-        prepared->run = detail::call_run;
-        prepared->release = [](void* state) { delete static_cast<Run*>(state); };
-      });
+      return detail::call_prepare(static_cast<const Kernel*>(user)->prepare, raw, prepared);
     };
     return add_kernel(types, target, {std::move(prepare), {}, target.accepts}, nullptr, call);
   }
