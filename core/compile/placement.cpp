@@ -3,6 +3,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "core/compile/rewrite.hpp"
 #include "core/packs/host.hpp"
 #include "core/packs/schema.hpp"
 #include "core/run/call.hpp"
@@ -42,7 +43,7 @@ class Placement {
       : emitter_(emitter), context_(emitter.context()), graph_(emitter.graph()), device_(context_.stream.get()) {}
 
   void run(bool variables_on_device) {
-    for (int round = 0; round < max_expansion_rounds && expand_unsupported(); ++round) graph_.prune();
+    for (int round = 0; round < max_expansion_rounds && expand_unsupported(); ++round) rewrite_for_device(emitter_);
     const std::unordered_set<const Node*> shape_arithmetic = find_shape_arithmetic();
     for (Value* input : graph_.inputs) {
       if (variables_on_device && input->is_variable && input->type.rank() > 0) input->type.set_device(device_);
@@ -61,6 +62,10 @@ class Placement {
     for (ir::Output& output : graph_.outputs) output.value = copy_on(nullptr, output.value);
     for (ir::Update& update : graph_.updates) update.value = copy_on(update.variable->type.device(), update.value);
     graph_.prune();
+    for (const size_t k : doubled_captures_) {
+      Value& capture = *graph_.captures[k];
+      if (capture.reader_count == 0 && !capture.is_result) capture.type.set_device(device_);
+    }
     if (!fallbacks.empty())
       log::warning(text("with no kernel on ", device_->name(), ", these run on the CPU: ", join(fallbacks)));
   }
@@ -73,8 +78,10 @@ class Placement {
     return std::ranges::all_of(node.inputs, is_tensor) ? find_kernel(node, device_->name()) : nullptr;
   }
 
-  /// Control flow, checks and prints. An expansion would lose a side effect.
-  static bool belongs_on_host(const Node& node) { return node.has(TENON_OP_SIDE_EFFECT) || node.has_bodies(); }
+  /// Control flow, checks, prints and transfers among replicas. An expansion would lose a side effect.
+  static bool belongs_on_host(const Node& node) {
+    return node.has(TENON_OP_SIDE_EFFECT | TENON_OP_COLLECTIVE) || node.has_bodies();
+  }
 
   /// Such as a zero state or a mask, which are no sizes or scales, and may be large.
   static bool makes_float_matrix(const Node& node) {
@@ -122,28 +129,40 @@ class Placement {
   /// Gives a placed node its inputs where it needs them.
   void connect(Node& node) {
     const KernelEntry* kernel = node.device_kernel;
-    for (size_t i = 0; i < node.inputs.size(); ++i) {
+    for (size_t i = 0; i < node.input_count; ++i) {
       if (!node.reads(i)) continue;
       const bool on_host = kernel == nullptr || (i < 64 && (kernel->host_inputs >> i & 1) != 0);
-      Value* given = std::exchange(node.inputs[i], copy_on(on_host ? nullptr : device_, node.inputs[i]));
-      for (ir::Attribute& attribute : node.attributes) {
-        for (Value*& outer : attribute.body.captured) outer = ir::current(outer) == given ? node.inputs[i] : outer;
-      }
+      node.inputs[i] = copy_on(on_host ? nullptr : device_, node.inputs[i]);
     }
     for (Value* output : node.outputs) {
       if (output == nullptr || kernel == nullptr) continue;
       output->type = Tensor::of_type(*output->type.abi());
       output->type.set_device(device_);
     }
-    for (const ir::Attribute& attribute : node.attributes) {
-      // A recomputed node shares its bodies with the original.
-      if (!attribute.body.graph || !placed_bodies_.insert(attribute.body.graph.get()).second) continue;
-      Emitter inner(context_, attribute.body.graph, &emitter_);
-      place(inner, false);
+    for (ir::Attribute& attribute : node.attributes) {
+      if (attribute.body.graph) connect(attribute.body);
+    }
+    node.gather_captures();
+  }
+
+  /// Places a body, and gives it each capture on the side where it reads it, so that no trip of a loop copies one.
+  void connect(ir::Body& body) {
+    // A recomputed node shares its bodies with the original.
+    const auto [placed, is_new] = placed_bodies_.try_emplace(body.graph.get());
+    if (is_new) {
+      Emitter inner(context_, body.graph, &emitter_);
+      Placement placement(inner);
+      placement.run(false);
+      placed->second = placement.doubled_captures_;
+    }
+    for (const size_t k : placed->second) body.captured.push_back(body.captured[k]);
+    for (size_t i = 0; i < body.captured.size(); ++i) {
+      body.captured[i] = copy_on(body.graph->captures[i]->type.device(), body.captured[i]);
     }
   }
 
-  /// The value itself if it is on that side. A constant is copied now, and anything else as soon as it is made.
+  /// The value itself if it is on that side. A constant is copied now, a capture by the enclosing graph, and anything
+  /// else as soon as it is made.
   Value* copy_on(Device* side, Value* value) {
     value = ir::current(value);
     if (value->type.device() == side) return value;
@@ -152,6 +171,10 @@ class Placement {
     if (value->is_constant()) return copy = graph_.add_value(value->name, value->type.on(side));
     copy = graph_.add_value(value->name, Tensor::of_type(*value->type.abi()));
     copy->type.set_device(side);
+    if (const auto capture = std::ranges::find(graph_.captures, value); capture != graph_.captures.end()) {
+      doubled_captures_.push_back(capture - graph_.captures.begin());
+      return graph_.captures.emplace_back(copy);
+    }
     Node transfer{{}, "", "", transfer_step().op_type, 1, {value}, 1, {copy}};
     transfer.op = &transfer_step();
     transfer.origin = std::make_shared<ir::Origin>(
@@ -168,7 +191,8 @@ class Placement {
   Device* device_;
   std::unordered_map<const Value*, Value*> copies_;
   std::unordered_set<const Node*> unexpandable_;
-  std::unordered_set<const ir::Graph*> placed_bodies_;
+  std::vector<size_t> doubled_captures_;  // those that the graph now captures a second time, on the device
+  std::unordered_map<const ir::Graph*, std::vector<size_t>> placed_bodies_;  // each with its doubled captures
 };
 
 }  // namespace

@@ -35,7 +35,7 @@ void retire_unread(std::vector<Node*> nodes) {
   while (!nodes.empty()) {
     Node* node = nodes.back();
     nodes.pop_back();
-    if (node == nullptr || node->retired || node->has(TENON_OP_SIDE_EFFECT)) continue;
+    if (node == nullptr || node->retired || node->only_checks || node->has(TENON_OP_SIDE_EFFECT)) continue;
     if (std::any_of(node->outputs.begin(), node->outputs.end(), is_read)) continue;
     node->set_retired(true);
     for (Value* input : node->inputs) {
@@ -105,7 +105,7 @@ bool sweep(Emitter& emitter, StageRewrites& rewrites, int64_t& budget) {
     Node& node = *pending.back();
     pending.pop_back();
     for (const RewriteEntry* entry : rewrites.of(node)) {
-      if (node.retired) break;
+      if (node.retired || node.only_checks) break;
       const size_t old_count = graph.nodes.size();
       const auto place = [&] {
         return text("the rewrite '", entry->name, "' of pack ", entry->rule.pack->name, " at ", describe(node));
@@ -239,6 +239,16 @@ bool needs_held_nodes(const Context& context) {
 void rewrite(Emitter& emitter, int last_stage) {
   rewrite_with_bodies(emitter, last_stage);
   emitter.context().holds_nodes = false;
+}
+
+void rewrite_for_device(Emitter& emitter) {
+  Rewrites all = rewrites_for(emitter.context());
+  drop_unfit_rewrites(emitter.graph(), all);
+  const bool was_in_place = std::exchange(emitter.in_place, true);
+  tidy(emitter.graph());
+  run_stages(emitter, all, TENON_STAGE_FUSE, INT32_MAX);
+  emitter.in_place = was_in_place;
+  emitter.graph().prune();
 }
 
 }  // namespace tenon

@@ -12,6 +12,9 @@ bool needs_held_nodes(const Context& context);
 /// its bodies. Nodes that are held are first offered to those packs, and then released.
 void rewrite(Emitter& emitter, int last_stage = INT32_MAX);
 
+/// Prunes a graph in which placement has expanded nodes, and offers their parts to the device's own rewrites.
+void rewrite_for_device(Emitter& emitter);
+
 /// Whether the rewrite that this thread is running must not see a node, because another pack has overridden its
 /// kernel: a fusion would bypass that kernel.
 bool is_off_limits(const ir::Node& node);
