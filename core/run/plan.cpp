@@ -9,6 +9,7 @@
 #include "core/tensor/device.hpp"
 #include "tenon/profile.hpp"
 #include "tenon/support/interruption.hpp"
+#include "tenon/support/log.hpp"
 #include "tenon/support/text.hpp"
 
 namespace tenon {
@@ -142,11 +143,24 @@ void Plan::run_segments() {
       continue;
     }
     run_steps(std::exchange(done, segment.last), segment.first);
-    if (!segment.recording)
-      segment.recording = program_.device()->record([&] { run_steps(segment.first, segment.last); });
-    program_.device()->replay(segment.recording.get());
+    if (!segment.recording) try_recording(segment);
+    segment.recording ? program_.device()->replay(segment.recording.get()) : run_steps(segment.first, segment.last);
   }
   run_steps(done, steps_.size());
+}
+
+/// A recording only saves time, and another thread's use of the device may spoil one. If the fault is a kernel's own,
+/// it comes again when the kernel is launched directly.
+void Plan::try_recording(Segment& segment) {
+  constexpr int most_attempts = 3;
+  if (segment.failed_recordings == most_attempts) return;
+  const Interruption put_off(nullptr);
+  try {
+    segment.recording = program_.device()->record([&] { run_steps(segment.first, segment.last); });
+  } catch (const Error& error) {
+    ++segment.failed_recordings;
+    log::debug(text("launches could not be recorded, and are made directly: ", error.what()));
+  }
 }
 
 void Plan::run_steps(size_t first, size_t last) {

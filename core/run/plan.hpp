@@ -94,6 +94,7 @@ class Plan {
     size_t first;
     size_t last;
     std::shared_ptr<void> recording;
+    int failed_recordings = 0;
   };
 
   bool is_dynamic(int value) const { return storage_[value] == Storage::dynamic; }
@@ -111,6 +112,7 @@ class Plan {
   std::vector<Tensor> bind_call(std::span<const Tensor* const> feeds);
   void run_steps(size_t first, size_t last);
   void run_segments();
+  void try_recording(Segment& segment);
   void blame_step(std::span<const Tensor* const> feeds);
   void run_step(Step& step);
   void run_fenced(Step& step);
