@@ -6,10 +6,24 @@
 
 #include "core/packs/loader.hpp"
 #include "core/tensor/device.hpp"
+#include "tenon/communicator.h"
 #include "tenon/support/log.hpp"
 #include "tenon/support/text.hpp"
 
 namespace tenon {
+namespace {
+
+/// The replicas on a host take its devices in turn.
+int default_index(const Registry& registry, const std::string& device) {
+  const auto* communicator = static_cast<const TenonCommunicator*>(registry.service(TENON_COMMUNICATOR));
+  const auto* counter = static_cast<const TenonDeviceCounter*>(registry.service(TENON_DEVICE_COUNTER + device));
+  if (communicator == nullptr || counter == nullptr || !TENON_HAS(TenonCommunicator, communicator, local_rank))
+    return 0;
+  const int rank = communicator->local_rank != nullptr ? communicator->local_rank() : 0;
+  return rank > 0 ? rank % std::max(counter->count(), 1) : 0;
+}
+
+}  // namespace
 
 std::shared_ptr<const Registry> Registry::discover(const std::vector<std::filesystem::path>& first,
                                                    const Setting& choices) {
@@ -155,7 +169,8 @@ std::shared_ptr<Device> Registry::open_device(const std::string& spelling) const
   const DeviceEntry* entry = device(lowercase(wanted));
   require(entry != nullptr, "no pack offers the device '", wanted, "'", suggest(wanted, devices()));
   const auto open = [&] {
-    const int64_t index = colon == std::string::npos ? 0 : Setting(spelling.substr(colon + 1)).as_integer();
+    const int64_t index = colon == std::string::npos ? default_index(*this, entry->name)
+                                                     : Setting(spelling.substr(colon + 1)).as_integer();
     require(index >= 0 && index < most_devices, "there is no number ", index);
     return std::make_shared<Device>(entry->name, entry->functions, static_cast<int>(index));
   };

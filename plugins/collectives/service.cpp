@@ -137,6 +137,12 @@ void sum(const char* purpose, double* numbers, int64_t count) {
   all_reduce({purpose, Group::all(), DType::float64, count}, Reduction::sum, numbers);
 }
 
+void gather_parts(const char* purpose, int32_t stride, int32_t members, void* parts, size_t part_bytes) {
+  require(stride > 0 && members > 0 && place().replicas % (int64_t{stride} * members) == 0, place().replicas,
+          " replicas have no groups of ", members, " that are ", stride, " apart");
+  all_gather({purpose, {stride, members}, DType::uint8, static_cast<int64_t>(part_bytes)}, parts);
+}
+
 void send(int32_t to, const void* data, size_t bytes) { send_to(to, Channel::host, data, bytes); }
 void post(int32_t to, const void* data, size_t bytes) { post_to(to, Channel::host, data, bytes); }
 void receive(int32_t from, void* data, size_t bytes) { receive_from(from, Channel::host, data, bytes); }
@@ -162,8 +168,8 @@ const char* offer(Arguments... arguments) noexcept {
 }
 
 const TenonCommunicator communicator = {
-    sizeof communicator, offer<join_replicas>, offer<launch>,  offer<sum>,
-    offer<send>,         offer<post>,          offer<receive>, offer<regroup_replicas>};
+    sizeof communicator, offer<join_replicas>, offer<launch>,           offer<sum>, offer<send>,
+    offer<post>,         offer<receive>,       offer<regroup_replicas>, local_rank, offer<gather_parts>};
 
 }  // namespace
 

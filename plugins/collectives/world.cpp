@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <charconv>
 #include <climits>
 #include <condition_variable>
 #include <cstdlib>
@@ -387,6 +388,15 @@ void exchange(int rank, const char* purpose, size_t bytes, F f) {
 const Place& place() {
   static const Place found = has_other_replicas() ? World::get().place : Place();
   return found;
+}
+
+int local_rank() {
+  for (const char* name : {"OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"}) {
+    const char* given = std::getenv(name);
+    int rank = 0;
+    if (given != nullptr && std::from_chars(given, given + std::strlen(given), rank).ec == std::errc()) return rank;
+  }
+  return 0;
 }
 
 void all_reduce(const Transfer& transfer, Reduction reduction, void* data) {

@@ -17,6 +17,9 @@ struct Place {
 /// The first call joins the replicas that mpirun or srun started, if any.
 const Place& place();
 
+/// This process's number among those that were started with it on this host.
+int local_rank();
+
 /// This replica's group: `size` ranks that are `stride` apart.
 struct Group {
   static Group all() { return {1, place().replicas}; }

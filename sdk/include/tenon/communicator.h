@@ -42,7 +42,25 @@ typedef struct TenonCommunicator {
    * the others wait, so that they call it too. Once all have, what was under way is dropped and they can talk again.
    * It gives the lowest rank that failed by itself, and its message, which lives as long as an error's. */
   const char* (*regroup)(const char* message, int32_t* first_rank, const char** first_message);
+
+  /* May be null or absent. This process's number among those that its launcher started on this host; 0 without a
+   * launcher. It joins no one. */
+  int32_t (*local_rank)(void);
+
+  /* May be null or absent. For a device's pack that moves tensors among replicas itself. The group is `members` ranks
+   * that are `stride` apart. `parts` has `part_bytes` for each, with this replica's in place, and gets the others'.
+   * It returns once all members have called it, with the same `purpose` and `part_bytes`. */
+  const char* (*gather)(const char* purpose, int32_t stride, int32_t members, void* parts, size_t part_bytes);
 } TenonCommunicator;
+
+/* A device's pack may offer this service, with the device's name after the prefix. A session that gives the device no
+ * index then opens the number local_rank() % count() instead of 0. */
+#define TENON_DEVICE_COUNTER "tenon.device_counter."
+
+typedef struct TenonDeviceCounter {
+  uint32_t size;
+  int32_t (*count)(void); /* 0 if none can be opened */
+} TenonDeviceCounter;
 
 #ifdef __cplusplus
 }
