@@ -11,7 +11,7 @@ set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 # mpirun starts replicas, the examples read the data set, and ImageDecoder opens the codecs.
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS
-    "openmpi-bin, dataset-fashion-mnist, libturbojpeg0, libpng16-16, libtiff6, libwebp7, libopenjp2-7")
+    "openmpi-bin, dataset-fashion-mnist, libturbojpeg0, libpng16-16, libtiff6, libwebp7, libopenjp2-7, libsndfile1, libsoxr0")
 # What builds a pack, and what the opencl device opens.
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "cmake, g++, ocl-icd-libopencl1, opencl-icd, libclblast1")
 

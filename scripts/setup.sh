@@ -3,7 +3,8 @@
 build_packages=(g++ cmake ninja-build pkg-config libboost-dev libcli11-dev libhwy-dev libonnx-dev libprotobuf-dev
   protobuf-compiler libspdlog-dev libyaml-cpp-dev libzip-dev zlib1g-dev nlohmann-json3-dev libopenmpi-dev openmpi-bin
   ocl-icd-opencl-dev libclblast-dev libkissfft-dev libre2-dev libutf8proc-dev libturbojpeg0-dev libpng-dev libtiff-dev
-  libwebp-dev libopenjp2-7-dev libpcre2-dev libxxhash-dev dataset-fashion-mnist)
+  libwebp-dev libopenjp2-7-dev libpcre2-dev libxxhash-dev libcsv-dev libsndfile1-dev libsoxr-dev
+  dataset-fashion-mnist)
 test_packages=(libdnnl-dev libgtest-dev libgmock-dev python3-dev python3-venv iproute2 clang pocl-opencl-icd dpkg-dev file git)
 sanitizer_packages=(libclang-rt-dev llvm)
 ci_packages=(clang-format clang-tidy ccache)

@@ -6,7 +6,7 @@
 
 #include "frontend/cli/commands.hpp"
 #include "frontend/cli/op_times.hpp"
-#include "frontend/data/batches.hpp"
+#include "frontend/train/data_sets.hpp"
 #include "frontend/train/progress.hpp"
 #include "tenon/support/text.hpp"
 
@@ -142,7 +142,7 @@ void bench_training(const Arguments& arguments, const SessionFile& settings) {
   const DataOptions& data = settings.data;
   Tensors batch;
   if (arguments.inputs.empty() && arguments.shapes.empty() && !data.train.empty()) {
-    Batches batches("data.train", {}, data.train, session.inputs(), settings);
+    Batches batches = open_data_sets(session, settings, {}, {}).train;
     batch = batches.get(0).take(0, batches.size(0));
   } else {
     batch = make_inputs(arguments, session.inputs());

@@ -5,6 +5,7 @@
 
 #include "frontend/data/batches.hpp"
 #include "tenon/arrays.hpp"
+#include "tenon/support/log.hpp"
 #include "tenon/support/text.hpp"
 
 namespace tenon::cli {
@@ -40,6 +41,14 @@ SessionFile load_settings(const Arguments& arguments) {
   auto& plugins = settings.options.plugins;
   plugins.insert(plugins.begin(), arguments.plugins.begin(), arguments.plugins.end());
   return settings;
+}
+
+void choose_trained_model(SessionFile& settings, const Arguments& arguments, const char* doing) {
+  const auto sets_model = [](const std::string& assignment) { return assignment.starts_with("model="); };
+  if (!arguments.weights.empty() || std::ranges::any_of(arguments.overrides, sets_model)) return;
+  const std::filesystem::path trained = settings.output / "model.onnx";
+  if (!settings.output.empty() && std::filesystem::exists(trained)) settings.model = trained;
+  log::info(text(doing, " ", settings.model.string()));
 }
 
 Tensors load_inputs(const Arguments& arguments, const std::vector<ValueInfo>& inputs,

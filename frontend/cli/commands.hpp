@@ -67,6 +67,9 @@ int pack_check_command(const Arguments& arguments);
 /// The session file, or settings that only name the model, with the command line's over them.
 SessionFile load_settings(const Arguments& arguments);
 
+/// Takes the model that training wrote, if there is one, unless the command line names the model or the weights.
+void choose_trained_model(SessionFile& settings, const Arguments& arguments, const char* doing);
+
 /// For a command that looks at a session in one process, whatever `replicas` says.
 inline TrainingOptions alone(TrainingOptions training) {
   training.replicas = 1;

@@ -94,9 +94,9 @@ class Parser {
 
   void add_model_commands() {
     const char* source = "A model or a session file";
-    CLI::App* run = add("run", run_command, source, "Runs a model on arrays");
+    CLI::App* run = add("run", run_command, source, "Runs a model on arrays, or on a table");
     add_inputs(run);
-    add_output(run, "An .npz, .npy or .safetensors file; without it the outputs are printed");
+    add_output(run, "An .npz, .npy or .safetensors file, or for a table .csv; without it the outputs are printed");
     repeated(run, "--fetch", arguments_.fetch, "NAME", "Adds an inner value to the outputs; may repeat");
 
     CLI::App* grad = add("grad", grad_command, source, "Writes a model's forward and backward graph");

@@ -1,7 +1,9 @@
 // tenon run, grad and convert
 #include <optional>
 #include "frontend/cli/commands.hpp"
+#include "frontend/train/predictions.hpp"
 #include "tenon/arrays.hpp"
+#include "tenon/support/files.hpp"
 
 namespace tenon::cli {
 namespace {
@@ -70,11 +72,39 @@ Arguments with_rank(Arguments arguments, const SessionOptions& options) {
   return arguments;
 }
 
+int run_on_tables(SessionFile settings, const Arguments& arguments) {
+  require(!settings.data.arrays.empty(),
+          "a table or a folder needs a session file, whose data.arrays says how each input comes from its columns");
+  const std::filesystem::path output = arguments.output;
+  std::vector<ArraySource> sources;
+  for (const std::string& table : arguments.inputs) {
+    std::error_code absent;
+    require(!std::filesystem::equivalent(table, output, absent), "the predictions would replace the table ", table);
+    sources.push_back({"", table});
+  }
+  if (!settings.settings["adapter"]) choose_trained_model(settings, arguments, "running");
+  const Predictions predictions(settings, sources, arguments.fetch);
+
+  const DataOptions& data = settings.data;
+  const char delimiter = data.delimiter != 0 ? data.delimiter : data.decimal == ',' ? ';' : ',';
+  const std::string extension = lowercase(output.extension().string());
+  if (output.empty()) {
+    const std::string csv = predictions.as_csv(delimiter, false);
+    std::fwrite(csv.data(), 1, csv.size(), stdout);
+  } else if (extension == ".csv" || extension == ".tsv") {
+    write_atomically(output, predictions.as_csv(extension == ".tsv" ? '\t' : delimiter, true));
+  } else {
+    write_arrays(output, predictions.as_arrays());
+  }
+  return 0;
+}
+
 }  // namespace
 
 int run_command(const Arguments& given) {
   const SessionFile settings = load_settings(given);
   const Arguments arguments = with_rank(given, settings.options);
+  if (std::ranges::any_of(arguments.inputs, tables::is_table)) return run_on_tables(settings, arguments);
   const InferenceSession session(settings.load_model(), settings.options, arguments.fetch);
   std::optional<StatefulSession> series;
   if (!settings.options.state.entries().empty()) series = session.with_state();

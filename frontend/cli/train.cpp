@@ -8,7 +8,6 @@
 
 #include "frontend/cli/commands.hpp"
 #include "tenon/inspect.hpp"
-#include "tenon/support/log.hpp"
 #include "tenon/support/text.hpp"
 #include "tenon/trainer.hpp"
 
@@ -66,15 +65,6 @@ int on_replicas(const Arguments& arguments, SessionFile settings, int (*work)(Se
   return within([&] { return text("replica ", replicas.rank()); }, [&] { return work(settings, arguments); });
 }
 
-/// What training wrote, unless the command line names the model or the weights.
-void choose_trained_model(SessionFile& settings, const Arguments& arguments) {
-  const auto sets_model = [](const std::string& assignment) { return assignment.starts_with("model="); };
-  if (!arguments.weights.empty() || std::ranges::any_of(arguments.overrides, sets_model)) return;
-  const std::filesystem::path trained = settings.output / "model.onnx";
-  if (!settings.output.empty() && std::filesystem::exists(trained)) settings.model = trained;
-  log::info("evaluating " + settings.model.string());
-}
-
 /// `init` would replace the weights that are to be evaluated; it stays only for those that the model lacks.
 void keep_weights(SessionFile& settings, const Model& model) {
   Setting& init = settings.training.init;
@@ -95,7 +85,7 @@ int train(SessionFile settings, const Arguments& arguments) {
 }
 
 int eval(SessionFile settings, const Arguments& arguments) {
-  choose_trained_model(settings, arguments);
+  choose_trained_model(settings, arguments, "evaluating");
   const Model model = settings.load_model();
   if (arguments.weights.empty()) keep_weights(settings, model);
   TrainingSession session(model, settings.options, settings.training);

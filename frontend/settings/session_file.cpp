@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <limits>
 #include <numbers>
 
+#include "frontend/settings/data_keys.hpp"
+#include "frontend/settings/values.hpp"
 #include "frontend/settings/yaml.hpp"
 #include "tenon/support/files.hpp"
 #include "tenon/support/text.hpp"
@@ -13,29 +14,18 @@
 namespace tenon {
 namespace {
 
-namespace fs = std::filesystem;
-using Names = std::vector<std::string>;
+using namespace keys;
 
 const Names top_keys = {"model",     "plugins",  "packs", "device", "fallback", "threads", "seed", "optimize",
                         "precision", "replicas", "data",  "train",  "options",  "output",  "state"};
-const Names data_keys = {"train", "validation", "batch_size", "shuffle", "drop_last", "batch_axis"};
-const Names train_keys = {
-    "loss", "optimizer",      "schedule",        "epochs",   "steps",         "accumulate",     "clip_grad_norm",
-    "init", "freeze",         "trainable",       "metrics",  "checkpoint",    "validate_every", "recompute",
-    "best", "early_stopping", "shard_optimizer", "pipeline", "accumulate_by", "stop_gradient",  "tie_weights"};
+const Names train_keys = {"loss",           "optimizer",       "schedule",       "epochs",        "steps",
+                          "accumulate",     "clip_grad_norm",  "init",           "freeze",        "trainable",
+                          "metrics",        "checkpoint",      "validate_every", "recompute",     "best",
+                          "early_stopping", "shard_optimizer", "pipeline",       "accumulate_by", "stop_gradient",
+                          "tie_weights",    "tensorboard"};
 
 // Far above any machine, and low enough that a slip of the finger does not exhaust the system's threads.
 constexpr int64_t max_threads = 1024;
-// Keeps products of counts within 64 bits.
-constexpr int64_t max_count = int64_t{1} << 40;
-
-bool contains(const Names& names, std::string_view name) { return std::ranges::find(names, name) != names.end(); }
-
-Setting* find_entry(Setting& map, std::string_view key) {
-  const auto found = std::ranges::find(map.items, key, &Setting::key);
-  return found == map.items.end() ? nullptr : &*found;
-}
-
 /// Gives settings that came from no file their key path as their place.
 void label(Setting& setting, const std::string& path) {
   if (setting.where.empty()) setting.where = path.empty() ? "settings" : path;
@@ -44,38 +34,6 @@ void label(Setting& setting, const std::string& path) {
     const bool in_list = setting.kind == Setting::Kind::list;
     label(item, in_list ? text(path, "[", i, "]") : path.empty() ? item.key : text(path, ".", item.key));
   }
-}
-
-void read_count(const Setting& setting, int64_t& count, int64_t least = 1, int64_t most = max_count) {
-  if (!setting) return;
-  count = setting.as_integer();
-  if (count < least) setting.refuse(text("is ", setting.text, "; expected at least ", least));
-  if (count > most) setting.refuse(text("is ", setting.text, "; expected at most ", most));
-}
-
-void read_amount(const Setting& setting, double& amount) {
-  if (!setting) return;
-  amount = setting.as_real();
-  if (!std::isfinite(amount) || amount < 0) setting.refuse(text("is ", setting.text, "; expected 0 or more"));
-}
-
-void read_flag(const Setting& setting, bool& flag) {
-  if (setting) flag = setting.as_boolean();
-}
-
-/// The position among `choices`; the first is the default.
-size_t read_choice(const Setting& setting, const Names& choices) {
-  if (!setting) return 0;
-  const std::string chosen = lowercase(setting.as_string());
-  if (!contains(choices, chosen)) setting.refuse(text("'", setting.text, "' is unknown", suggest(chosen, choices)));
-  return std::ranges::find(choices, chosen) - choices.begin();
-}
-
-fs::path read_path(const Setting& setting) {
-  if (!setting) return {};
-  if (setting.as_string().empty()) setting.refuse("is empty; expected a path");
-  const char* home = std::getenv("HOME");
-  return home != nullptr && setting.text.starts_with("~/") ? home + setting.text.substr(1) : setting.text;
 }
 
 /// Lets `key: value` stand for `key: {main_key: value}`.
@@ -103,30 +61,23 @@ SessionOptions read_options(const Setting& tree) {
   return options;
 }
 
-std::vector<ArraySource> read_sources(const Setting& setting) {
-  const bool named = setting.kind == Setting::Kind::map;
-  std::vector<ArraySource> sources;
-  for (const Setting& file : named ? setting.items : setting.as_list()) {
-    if (!file) file.refuse("is empty; expected a path");
-    sources.push_back({named ? file.key : "", read_path(file)});
-  }
-  return sources;
-}
-
-DataOptions read_data(const Setting& tree) {
-  tree.allow_only(data_keys);
-  DataOptions data{read_sources(tree["train"]), read_sources(tree["validation"])};
-  read_count(tree["batch_size"], data.batch_size);
-  read_flag(tree["shuffle"], data.shuffle);
-  read_flag(tree["drop_last"], data.drop_last);
-  data.batch_axis = tree["batch_axis"];
-  return data;
+Plateau read_plateau(const Setting& tree) {
+  Plateau plateau;
+  read_amount(tree["factor"], plateau.factor);
+  if (plateau.factor >= 1) tree["factor"].refuse(text("is ", tree["factor"].text, "; expected less than 1"));
+  read_count(tree["patience"], plateau.patience, 0);
+  read_amount(tree["threshold"], plateau.threshold);
+  read_count(tree["cooldown"], plateau.cooldown, 0);
+  read_amount(tree["min_lr"], plateau.min_lr);
+  return plateau;
 }
 
 Schedule read_schedule(const Setting& tree) {
-  tree.allow_only({"type", "warmup_steps", "step_size", "gamma"});
+  tree.allow_only(
+      {"type", "warmup_steps", "step_size", "gamma", "factor", "patience", "threshold", "cooldown", "min_lr"});
   Schedule schedule;
-  schedule.type = static_cast<Schedule::Type>(read_choice(tree["type"], {"constant", "linear", "cosine", "step"}));
+  schedule.type =
+      static_cast<Schedule::Type>(read_choice(tree["type"], {"constant", "linear", "cosine", "step", "plateau"}));
   read_count(tree["warmup_steps"], schedule.warmup_steps, 0);
   read_count(tree["step_size"], schedule.step_size);
   read_amount(tree["gamma"], schedule.gamma);
@@ -137,6 +88,10 @@ Schedule read_schedule(const Setting& tree) {
       if (tree[key]) tree[key].refuse("only the type 'step' takes this");
     }
   }
+  for (const char* key : {"factor", "patience", "threshold", "cooldown", "min_lr"}) {
+    if (tree[key] && schedule.type != Schedule::Type::plateau) tree[key].refuse("only the type 'plateau' takes this");
+  }
+  schedule.plateau = read_plateau(tree);
   return schedule;
 }
 
@@ -169,13 +124,8 @@ LoopOptions read_loop(const Setting& train) {
   read_count(train["checkpoint"]["every"], loop.checkpoint_every);
   read_count(train["checkpoint"]["keep"], loop.checkpoints_kept);
   loop.monitor = read_monitor(train);
+  read_flag(train["tensorboard"], loop.tensorboard);
   return loop;
-}
-
-void anchor_paths(Setting* setting, const fs::path& folder) {
-  if (setting == nullptr) return;
-  if (setting->kind == Setting::Kind::scalar) setting->text = (folder / read_path(*setting)).string();
-  for (Setting& item : setting->items) anchor_paths(&item, folder);
 }
 
 /// `origin` goes before the key path in the place of each setting that this makes.
@@ -228,7 +178,7 @@ SessionFile::SessionFile(Setting tree) : settings(std::move(tree)) {
   options = read_options(settings);
   data = read_data(settings["data"]);
   loop = read_loop(train);
-  training.loss = train["loss"];
+  training.loss = with_prompts_unscored(train["loss"], data);
   training.optimizer = as_map(train["optimizer"], "type");
   training.init = train["init"];
   training.freeze = train["freeze"];
@@ -264,9 +214,7 @@ Setting read_session_file(const fs::path& file) {
   require(tree.kind == Setting::Kind::map, file.string(), tree ? " holds no keys" : " is empty",
           "; expected a session file, with lines such as 'model: model.onnx'");
   for (const char* key : {"model", "plugins", "output"}) anchor_paths(find_entry(tree, key), file.parent_path());
-  if (Setting* data = find_entry(tree, "data")) {
-    for (const char* key : {"train", "validation"}) anchor_paths(find_entry(*data, key), file.parent_path());
-  }
+  if (Setting* data = find_entry(tree, "data")) anchor_data_paths(*data, file.parent_path());
   if (!tree["output"]) set(tree, "output", ("runs" / file.stem()).string(), "");
   return tree;
 }
@@ -282,8 +230,9 @@ void set_assignment(Setting& tree, std::string_view assignment, const std::strin
 }
 
 void set_keyword(Setting& tree, const std::string& name, Setting value) {
+  if (name == "data.train") return set(tree, name, std::move(value), "");
   Names known;
-  for (const auto& [section, keys] : {std::pair{"", &top_keys}, {"train.", &train_keys}, {"data.", &data_keys}}) {
+  for (const auto& [section, keys] : {std::pair{"", &top_keys}, {"train.", &train_keys}, {"data.", &of_data()}}) {
     if (contains(*keys, name)) return set(tree, section + name, std::move(value), "");
     known.insert(known.end(), keys->begin(), keys->end());
   }

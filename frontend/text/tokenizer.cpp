@@ -78,6 +78,16 @@ class Tokenizer::Pipeline {
     return std::max(std::ssize(vocabulary_.tokens), added_.by_id.empty() ? 0 : added_.by_id.rbegin()->first + 1);
   }
 
+  const Tokens& opening() const { return opening_; }
+  const Tokens& closing() const { return closing_; }
+
+  std::optional<int64_t> special_token(std::string_view spelling) const {
+    for (const auto& [id, token] : added_.by_id) {
+      if (token.is_special && token.content == spelling) return id;
+    }
+    return std::nullopt;
+  }
+
   Tokens encode(std::string_view utf8, bool is_framed) const {
     const size_t valid = language::valid_length(utf8);
     require(valid == utf8.size(), "the text is not UTF-8: see byte ", valid);
@@ -141,6 +151,13 @@ std::string Tokenizer::decode(std::span<const int64_t> tokens, bool skip_special
 }
 
 int64_t Tokenizer::size() const { return pipeline_->size(); }
+
+const Tokens& Tokenizer::opening() const { return pipeline_->opening(); }
+const Tokens& Tokenizer::closing() const { return pipeline_->closing(); }
+
+std::optional<int64_t> Tokenizer::special_token(std::string_view spelling) const {
+  return pipeline_->special_token(spelling);
+}
 
 TextStream::TextStream(Tokenizer tokenizer, Tokens context)
     : tokenizer_(std::move(tokenizer)),

@@ -12,7 +12,7 @@ constexpr int64_t likely_sizes[] = {1, 2, 3, 4, 5, 8, 10, 16, 32, 64};
 std::string error_at(TrainingSession& session, Batches& batches, int64_t size) {
   try {
     session.start_validation();
-    session.evaluate(batches.gather(std::vector<int64_t>(size, 0)));
+    session.evaluate(batches.gather(std::vector<int64_t>(size, batches.samples_of(0)[0])));
     return "";
   } catch (const Error& error) {
     return error.what();

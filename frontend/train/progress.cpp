@@ -50,16 +50,18 @@ void Progress::step(int64_t done, double loss, int64_t samples) {
 
   char mean_loss[32];
   std::snprintf(mean_loss, sizeof mean_loss, "%#.4g", recent_.loss_sum / recent_.steps);
-  const double left = since_start_.seconds() * (total_ - done) / (done - first_);
-  const std::string line = text("step ", done, "/", total_, "  loss ", mean_loss, "  ",
-                                std::llround(recent_.samples / seconds), " samples/s  ", duration_text(left), " left");
+  const double left = since_start_.seconds() * std::max<int64_t>(total_ - done, 0) / (done - first_);
+  const std::string line = text("step ", done, total_ > 0 ? text("/", total_) : "", "  loss ", mean_loss, "  ",
+                                std::llround(recent_.samples / seconds), " samples/s",
+                                total_ > 0 ? text("  ", duration_text(left), " left") : "");
   recent_ = {};
   if (!on_terminal_) return say(line);
 
   const int64_t columns = terminal_columns() - 1;
   // Room for the longest likely line, so that the bar keeps its width.
-  const int64_t width = std::clamp<int64_t>(columns - std::max<int64_t>(std::ssize(line), 62) - 3, 0, widest_bar);
-  std::string bar(width * done / total_, '=');
+  const int64_t width =
+      std::clamp<int64_t>(columns - std::max<int64_t>(std::ssize(line), 62) - 3, 0, total_ > 0 ? widest_bar : 0);
+  std::string bar(width * done / std::max(total_, done), '=');
   bar.resize(width, ' ');
   std::fprintf(stderr, "\r%s\033[K", (width > 0 ? text("[", bar, "] ", line) : line.substr(0, columns)).c_str());
   drawn_ = true;

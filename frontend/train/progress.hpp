@@ -20,6 +20,7 @@ std::string duration_text(double seconds);
 /// On stderr: a bar on a terminal, and elsewhere a plain line now and then.
 class Progress {
  public:
+  /// A `total` of 0 is not known.
   Progress(int64_t done, int64_t total, bool shown);
   Progress(const Progress&) = delete;
   ~Progress() { clear(); }

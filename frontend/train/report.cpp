@@ -4,7 +4,7 @@
 #include <fstream>
 #include <map>
 
-#include "frontend/data/json.hpp"
+#include "frontend/train/progress.hpp"
 #include "tenon/support/files.hpp"
 
 namespace tenon {
@@ -36,6 +36,8 @@ polyline { fill: none; stroke: currentColor; stroke-width: 1.6; stroke-linejoin:
 .training { color: var(--training) } .validation { color: var(--validation) }
 )";
 
+constexpr const char* reloading = "<meta http-equiv='refresh' content='10'>";
+
 // The plot's area within its picture.
 constexpr double width = 540;
 constexpr double height = 270;
@@ -50,51 +52,8 @@ constexpr size_t max_markers = 40;
 /// Values that span this ratio get a logarithmic axis.
 constexpr double logarithmic_ratio = 200;
 
-struct Point {
-  double step = 0;
-  double value = 0;
-  int64_t count = 0;  ///< of logged values whose mean this is
-};
-
-struct Curve {
-  void add(double step, double value) {
-    last = value;
-    if (points.size() == max_points && points.back().count == stride) halve();
-    if (points.empty() || points.back().count == stride) points.emplace_back();
-    Point& point = points.back();
-    ++point.count;
-    point.step += (step - point.step) / point.count;
-    point.value += (value - point.value) / point.count;
-  }
-
-  void halve() {
-    stride *= 2;
-    for (size_t i = 0; i < points.size() / 2; ++i) {
-      const Point& a = points[2 * i];
-      const Point& b = points[2 * i + 1];
-      points[i] = {(a.step + b.step) / 2, (a.value + b.value) / 2, stride};
-    }
-    points.resize(points.size() / 2);
-  }
-
-  std::vector<Point> points;
-  int64_t stride = 1;
-  double last = 0;
-};
-
+using Point = Curve::Point;
 using Curves = std::map<std::string, Curve>;
-
-Curves read_curves(const std::filesystem::path& metrics) {
-  Curves curves;
-  std::ifstream lines(metrics);
-  for (std::string line; std::getline(lines, line);) {
-    const Setting record = parse_json(line);
-    for (const Setting& entry : record.entries()) {
-      if (entry) curves[entry.key].add(record["step"].as_real(), entry.as_real());
-    }
-  }
-  return curves;
-}
 
 std::string escaped(std::string_view raw) {
   std::string safe;
@@ -130,7 +89,8 @@ std::string label(double x, double y, const char* anchor, const std::string& con
 }
 
 /// Of the curves with these names that were logged.
-std::string chart(const std::string& title, const std::vector<std::string>& names, const Curves& curves) {
+std::string chart(const std::string& title, const std::vector<std::string>& names, const Curves& curves,
+                  int64_t steps) {
   Curves shown;
   std::vector<double> values;
   for (const std::string& name : names) {
@@ -142,7 +102,7 @@ std::string chart(const std::string& title, const std::vector<std::string>& name
   const bool logarithmic = title == "Loss" && least > 0 && most / least > logarithmic_ratio;
   const auto scaled = [&](double value) { return logarithmic ? std::log10(value) : value; };
   const bool from_zero = !logarithmic && least > 0 && !names[0].starts_with("val_");
-  const Axis across(0, curves.at("step").last, 1);
+  const Axis across(0, static_cast<double>(steps), 1);
   const Axis up(from_zero ? 0 : scaled(least), scaled(most), logarithmic ? 1 : 0);
   const auto x_of = [&](double step) { return left + (right - left) * across.position(step); };
   const auto y_of = [&](double position) { return bottom - (bottom - top) * up.position(position); };
@@ -193,25 +153,69 @@ std::string settings_text(const Setting& setting, size_t depth) {
 
 bool is_report(std::string_view start) { return start.starts_with(page_opening); }
 
-void write_report(const std::filesystem::path& file, const std::filesystem::path& metrics,
-                  const SessionFile& settings) {
-  const Curves curves = read_curves(metrics);
+void Curve::add(double step, double value) {
+  last = value;
+  if (points.size() == max_points && points.back().count == stride) {
+    stride *= 2;
+    for (size_t i = 0; i < points.size() / 2; ++i) {
+      const Point& a = points[2 * i];
+      const Point& b = points[2 * i + 1];
+      points[i] = {(a.step + b.step) / 2, (a.value + b.value) / 2, stride};
+    }
+    points.resize(points.size() / 2);
+  }
+  if (points.empty() || points.back().count == stride) points.emplace_back();
+  Point& point = points.back();
+  ++point.count;
+  point.step += (step - point.step) / point.count;
+  point.value += (value - point.value) / point.count;
+}
+
+Report::Report(const std::filesystem::path& metrics) {
+  std::ifstream lines(metrics);
+  for (std::string line; std::getline(lines, line);) {
+    const Setting logged = parse_json(line);
+    Record record{logged["step"].as_integer()};
+    for (const Setting& entry : logged.entries()) {
+      if (entry && entry.key != "step") record.values.emplace_back(entry.key, entry.as_real());
+    }
+    add(record);
+  }
+}
+
+void Report::add(const Record& record) {
+  step_ = record.step;
+  for (const auto& [name, value] : record.values) {
+    if (!std::isfinite(value)) continue;
+    curves_[name].add(static_cast<double>(step_), value);
+    if (name == "val_loss" && (!lowest_loss_ || value < lowest_loss_->value)) lowest_loss_ = {name, value, step_};
+  }
+}
+
+void Report::write(const std::filesystem::path& file, const SessionFile& settings, const Standing& standing) const {
   std::string figures;
   const auto add_figure = [&](const std::string& name, const std::string& value) {
     figures += text("<div><dt>", escaped(name), "</dt><dd>", value, "</dd></div>");
   };
-  if (curves.contains("step")) add_figure("steps", to_text(std::llround(curves.at("step").last)));
-  std::string charts = chart("Loss", {"loss", "val_loss"}, curves);
-  for (const auto& [name, curve] : curves) {
-    if (name == "loss" || name.starts_with("val_")) add_figure("last " + name, to_text(curve.last));
-    if (name.starts_with("val_") && name != "val_loss") charts += chart(name, {name}, curves);
+  add_figure("status", standing.status);
+  add_figure("steps", standing.total_steps > step_ ? text(step_, " of ", standing.total_steps) : to_text(step_));
+  add_figure("time", duration_text(standing.seconds));
+  if (const std::optional<BestResult> best = standing.best ? standing.best : lowest_loss_) {
+    add_figure("best step", to_text(best->step));
+    add_figure("best " + best->metric, to_text(best->value));
   }
-  charts += chart("Learning rate", {"lr"}, curves);
-  charts += chart("Samples per second", {"samples_per_second"}, curves);
+  std::string charts = chart("Loss", {"loss", "val_loss"}, curves_, step_);
+  for (const auto& [name, curve] : curves_) {
+    if (name == "loss" || name.starts_with("val_")) add_figure("last " + name, to_text(curve.last));
+    if (name.starts_with("val_") && name != "val_loss") charts += chart(name, {name}, curves_, step_);
+  }
+  charts += chart("Learning rate", {"lr"}, curves_, step_);
+  charts += chart("Samples per second", {"samples_per_second"}, curves_, step_);
 
   const std::string title = escaped(settings.output.string());
-  write_atomically(file, text(page_opening, title, "</title><style>", style, "</style>\n<h1>", title, "</h1><dl>",
-                              figures, "</dl>\n<main>\n", charts, "</main>\n<section><h2>Settings</h2><pre>",
+  write_atomically(file, text(page_opening, title, "</title>", standing.status == Standing::running ? reloading : "",
+                              "<style>", style, "</style>\n<h1>", title, "</h1><dl>", figures, "</dl>\n<main>\n",
+                              charts, "</main>\n<section><h2>Settings</h2><pre>",
                               escaped(settings_text(settings.settings, 0)), "</pre></section></html>\n"));
 }
 

@@ -4,7 +4,9 @@
 #include <fstream>
 #include <optional>
 
+#include "frontend/tables/learned.hpp"
 #include "frontend/train/checkpoint.hpp"
+#include "frontend/train/event_file.hpp"
 #include "frontend/train/report.hpp"
 
 namespace tenon {
@@ -45,6 +47,12 @@ bool is_log(std::string_view start) {
   const auto has = [&](std::string_view part) { return start.find(part) != std::string_view::npos; };
   return start.starts_with(opening) && (has(R"(, "samples_per_second": )") || has(R"(, "val_loss": )"));
 }
+
+/// Each with what tells from its start that a run wrote it.
+constexpr std::pair<const char*, bool (*)(std::string_view)> marked_files[] = {{run_file::learned, tables::is_learned},
+                                                                               {run_file::events, is_event_file},
+                                                                               {run_file::report, is_report},
+                                                                               {run_file::metrics, is_log}};
 
 }  // namespace
 
@@ -92,7 +100,7 @@ std::vector<fs::path> files_of_run(const fs::path& folder) {
   for (const char* name : model_files) {
     if (has_file(name)) unmarked.push_back(others.emplace_back(name));
   }
-  for (const auto& [name, is_ours] : {std::pair(run_file::report, &is_report), std::pair(run_file::metrics, &is_log)}) {
+  for (const auto& [name, is_ours] : marked_files) {
     if (!has_file(name)) continue;
     const std::string start = start_of(folder / name);
     require_ours(name, is_ours(start));
@@ -112,7 +120,8 @@ void remove_partial_files(const fs::path& folder) {
       const std::string id = name.stem().extension();
       const fs::path file = name.stem().stem();
       const bool has_id = id.size() > 1 && id.find_first_not_of("0123456789", 1) == std::string::npos;
-      const bool is_ours = step_of(file) || file == run_file::report || std::ranges::count(model_files, file) > 0;
+      const bool is_ours = step_of(file) || file == run_file::report || file == run_file::learned ||
+                           std::ranges::count(model_files, file) > 0;
       if (name.extension() == ".partial" && has_id && is_ours) fs::remove(place / name);
     }
   }

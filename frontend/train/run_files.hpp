@@ -14,6 +14,8 @@ inline constexpr const char* model = "model.onnx";
 inline constexpr const char* best_model = "best.onnx";
 inline constexpr const char* metrics = "metrics.jsonl";
 inline constexpr const char* report = "report.html";
+inline constexpr const char* learned = "learned.json";
+inline constexpr const char* events = "events.out.tfevents.tenon";
 inline constexpr const char* checkpoints = "checkpoints";
 
 std::filesystem::path checkpoint(int64_t step);

@@ -70,7 +70,10 @@ std::optional<Safetensors> RunFolder::newest_checkpoint() const {
 
 void RunFolder::start(bool restart) {
   const std::vector<fs::path> earlier = files_of_run(folder_);
-  const auto is_result = [](const fs::path& name) { return name != run_file::metrics && name != run_file::report; };
+  const auto is_result = [](const fs::path& name) {
+    return name != run_file::metrics && name != run_file::report && name != run_file::learned &&
+           name != run_file::events;
+  };
   if (restart ? std::ranges::any_of(earlier, is_result) : !earlier.empty()) {
     fs::path aside;
     for (int n = 1; aside.empty() || fs::exists(aside); ++n) aside = text(fs::canonical(folder_).string(), ".", n);
@@ -78,6 +81,8 @@ void RunFolder::start(bool restart) {
     for (const fs::path& name : earlier) move_file(folder_ / name, aside / name);
     log::info(text("moved the earlier run to ", aside.string()));
   }
+  fs::remove(learned());
+  fs::remove(events());
   open_log(0);
 }
 

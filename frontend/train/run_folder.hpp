@@ -19,6 +19,8 @@ class RunFolder {
   std::filesystem::path best_model() const { return folder_ / run_file::best_model; }
   std::filesystem::path metrics() const { return folder_ / run_file::metrics; }
   std::filesystem::path report() const { return folder_ / run_file::report; }
+  std::filesystem::path learned() const { return folder_ / run_file::learned; }
+  std::filesystem::path events() const { return folder_ / run_file::events; }
 
   /// The newest whole checkpoint. Newer, damaged ones get a warning and the suffix `.damaged`.
   std::optional<Safetensors> newest_checkpoint() const;

@@ -14,6 +14,8 @@ class Stepper {
 
   StepResult step(TrainingSession& session, const Tensors& batch, const std::vector<std::string>& fetch) {
     require(loop_.steps > 0 || !loop_.schedule.needs_total(), "step() needs steps=, the length of the schedule");
+    require(loop_.schedule.type != Schedule::Type::plateau,
+            "the schedule 'plateau' follows validations, so it needs fit()");
     if (pending_ + 1 < loop_.accumulate) return accumulate(session, batch, fetch);
     session.set_rate_factor(loop_.schedule.factor(session.steps_done(), loop_.steps));
     StepResult result = session.step(batch, fetch);

@@ -3,12 +3,15 @@
 #include <cmath>
 #include <optional>
 
-#include "frontend/data/json.hpp"
-#include "frontend/train/batch_size.hpp"
+#include "frontend/train/data_sets.hpp"
+#include "frontend/train/event_file.hpp"
+#include "frontend/train/feed.hpp"
 #include "frontend/train/finite.hpp"
+#include "frontend/train/plateau.hpp"
 #include "frontend/train/progress.hpp"
 #include "frontend/train/report.hpp"
 #include "frontend/train/run_folder.hpp"
+#include "tenon/support/files.hpp"
 #include "tenon/support/log.hpp"
 #include "tenon/support/text.hpp"
 
@@ -17,6 +20,7 @@ namespace {
 
 /// Without `checkpoint.every`, about this much work is the most that a crash loses.
 constexpr double seconds_between_checkpoints = 300;
+constexpr double seconds_between_reports = 5;
 
 // In the metadata of checkpoints.
 constexpr const char* validation_due_key = "validation is due";
@@ -26,21 +30,17 @@ constexpr std::string_view validation_prefix = "val_";
 
 using Results = std::map<std::string, double>;
 
-Batches validation_batches(TrainingSession& session, const SessionFile& settings, const Tensors& arrays) {
-  Batches batches("data.validation", arrays, settings.data.validation, session.inputs(), settings);
-  check_batch_sizes(session, batches, settings.data.drop_last);
-  return batches;
-}
-
-Results evaluate_batches(TrainingSession& session, const SessionFile& settings, Batches& batches) {
+Results evaluate_feed(TrainingSession& session, const SessionFile& settings, Feed& feed) {
   std::map<std::string, Mean> means;
   session.start_validation();
-  for (int64_t i = 0; i < batches.count(); ++i) {
-    const auto more = within([&] { return batches.key(); }, [&] { return session.evaluate(batches.get(i)); });
+  for (feed.start(std::nullopt, 0); feed.has_next();) {
+    const FedBatch batch = feed.next();
+    const auto evaluate_one = [&](const auto& arrays) { return session.evaluate(arrays); };
+    const auto more = within([&] { return feed.key(); }, [&] { return std::visit(evaluate_one, batch.arrays); });
     for (const auto& [name, mean] : more) {
       // A loss that the model computes itself is taken for a mean over the batch.
       const bool is_own = name == "loss" && !settings.training.loss["type"];
-      const auto samples = static_cast<double>(batches.size(i));
+      const auto samples = static_cast<double>(batch.samples);
       means[name] += is_own ? Mean{mean.value() * samples, samples} : mean;
     }
   }
@@ -61,6 +61,19 @@ std::string describe_weights(const TrainingSession& session) {
   return text("training ", counted(weights, "weight"), " with ", counted(elements, "element"));
 }
 
+/// A run that resumes keeps its classes and means, even if its table has changed. Only replica 0 has the folder.
+tables::Learned lessons_to_keep(const Replicas& replicas, const SessionFile& settings, const FitOptions& options) {
+  if (!options.resume || settings.data.arrays.empty() || settings.output.empty()) return {};
+  const bool has_run = replicas.leads() && !list_checkpoints(settings.output).empty();
+  const std::string json = tables::to_json(has_run ? saved_lessons(settings) : tables::Learned());
+  return tables::parse_learned(replicas.broadcast(Replicas::Texts{{"learned", json}}).at("learned"));
+}
+
+std::string size_of_feed(const Feed* feed) {
+  if (feed == nullptr) return "0";
+  return feed->batches() != nullptr ? to_text(feed->batches()->samples()) : "that of an iterable";
+}
+
 class Loop {
  public:
   Loop(TrainingSession& session, const SessionFile& settings, const FitOptions& options)
@@ -69,38 +82,38 @@ class Loop {
         settings_(settings),
         loop_(settings.loop),
         options_(options),
-        train_("data.train", options.train, settings.data.train, session.inputs(), settings) {
-    const DataOptions& data = settings.data;
-    if (data.drop_last) train_.drop_last();
-    check_batch_sizes(session, train_, false);
-    if (!options.validation.empty() || !data.validation.empty()) {
-      validation_ = validation_batches(session, settings, options.validation);
-    }
+        feeds_(open_feeds(session, settings, options, lessons_to_keep(replicas_, settings, options))) {
     require(validation_ || (loop_.monitor.metric.empty() && loop_.validate_every == 0),
             "train.best, train.early_stopping and train.validate_every need data.validation");
+    require(validation_ || !has_plateau(), "the schedule 'plateau' needs data.validation");
     steps_per_epoch_ = ceil_div(train_.count(), loop_.accumulate);
     total_ = loop_.steps > 0 ? loop_.steps : (Dim(loop_.epochs) * steps_per_epoch_).raw();
+    require(total_ > 0 || !loop_.schedule.needs_total(), "the schedule needs `steps`, since the data has no length");
     require(!settings.output.empty() || !options.resume, "resuming needs an output folder");
     agree_on_the_run();
-    if (train_.is_whole() && replicas_.count() > 1 && replicas_.leads()) {
+    const Batches* batches = train_.batches();
+    if (batches != nullptr && batches->is_whole() && replicas_.count() > 1 && replicas_.leads()) {
       log::warning("without data.batch_size there are no samples to share, so the replicas gain no speed");
     }
-    if (!settings.options.state.entries().empty() && data.shuffle && !train_.is_whole()) {
+    if (!settings.options.state.entries().empty() && settings.data.shuffle && batches != nullptr &&
+        !batches->is_whole()) {
       log::warning("`state` is carried between shuffled batches; set data.shuffle to false to keep their order");
     }
     if (writes_) open_folder();
+    if (folder_) open_records();
   }
 
   FitEnd run() {
     Progress progress(step_, total_, options_.show_progress && replicas_.leads());
     progress.say(describe_weights(session_));
-    if (step_ > 0) progress.say(text("resuming after step ", step_, " of ", total_));
+    if (step_ > 0) progress.say(text("resuming after step ", step_, total_ > 0 ? text(" of ", total_) : ""));
     try {
       const FitEnd end = train(progress);
       await_replica_0();
       return end;
     } catch (const std::exception& error) {
       if (!writes_) throw;
+      try_to_report("failed");
       const std::optional<Replicas::Failure> first = replicas_.regroup(error.what());
       if (!first) throw;
       rescue(progress);
@@ -115,8 +128,8 @@ class Loop {
     const Stopwatch clock;
     const int64_t first = step_;
     const bool interrupted = !take_steps(progress);
-    if (folder_) write_report(folder_->report(), folder_->metrics(), settings_);
-    if (interrupted && step_ < total_) {
+    report(is_complete() ? "finished" : interrupted ? "interrupted" : "stopped early");
+    if (interrupted && !is_complete()) {
       progress.say(text("stopped after step ", step_, folder_ ? "; resuming continues from its checkpoint" : ""));
       return FitEnd::interrupted;
     }
@@ -126,24 +139,27 @@ class Loop {
     if (writes_) save_finite_model(session_, folder_ ? folder_->model() : "");
     progress.say(text("trained ", step_ - first, " steps in ", duration_text(clock.seconds()),
                       folder_ ? "; wrote " + folder_->model().string() : ""));
-    return step_ < total_ ? FitEnd::stopped_early : FitEnd::finished;
+    return is_complete() ? FitEnd::finished : FitEnd::stopped_early;
   }
 
   /// False if it was asked to stop.
   bool take_steps(Progress& progress) {
-    while (validation_is_due_ || (step_ < total_ && !out_of_patience())) {
+    while (validation_is_due_ || (!is_complete() && !out_of_patience())) {
       if (!validation_is_due_) take_step(progress);
       if (validation_is_due_) validate(progress);
+      if (!since_report_ || since_report_->seconds() >= seconds_between_reports) try_to_report(Standing::running);
       // Signals and clocks differ between replicas, and they must decide alike.
       const bool asks_to_stop = options_.should_stop && options_.should_stop();
-      const std::vector<double> votes =
-          replicas_.sum("the end of a step", {asks_to_stop ? 1.0 : 0.0, checkpoint_is_due() ? 1.0 : 0.0});
+      const bool asks_to_finish = options_.should_finish && options_.should_finish();
+      const std::vector<double> votes = replicas_.sum(
+          "the end of a step", {asks_to_stop ? 1.0 : 0.0, asks_to_finish ? 1.0 : 0.0, checkpoint_is_due() ? 1.0 : 0.0});
       const bool stops = votes[0] > 0;
-      if (writes_ && (stops || step_ == total_ || out_of_patience() || votes[1] > 0)) {
+      const bool finishes = votes[1] > 0;
+      if (writes_ && (stops || finishes || is_complete() || out_of_patience() || votes[2] > 0)) {
         checkpoint();
         if (folder_) folder_->keep_checkpoints(loop_.checkpoints_kept);
       }
-      if (stops) return false;
+      if (stops || finishes) return !stops;
     }
     return true;
   }
@@ -165,13 +181,15 @@ class Loop {
     if (replicas_.count() == 1) return;
     Replicas::Texts facts = fixed_settings();
     const Schedule& schedule = loop_.schedule;
-    facts["the size of a sample"] = train_.describe_sample();
-    facts["the number of validation samples"] = to_text(validation_ ? validation_->samples() : 0);
+    const Plateau& plateau = schedule.plateau;
+    if (train_.batches() != nullptr) facts["the size of a sample"] = train_.batches()->source().describe();
+    facts["the number of validation samples"] = size_of_feed(validation_);
     facts["the number of steps"] = to_text(total_);
     facts["train.validate_every"] = to_text(loop_.validate_every);
-    facts["train.schedule"] =
-        to_text(std::vector<double>{static_cast<double>(schedule.type), static_cast<double>(schedule.warmup_steps),
-                                    static_cast<double>(schedule.step_size), schedule.gamma});
+    facts["train.schedule"] = to_text(std::vector<double>{
+        static_cast<double>(schedule.type), static_cast<double>(schedule.warmup_steps),
+        static_cast<double>(schedule.step_size), schedule.gamma, plateau.factor, static_cast<double>(plateau.patience),
+        plateau.threshold, static_cast<double>(plateau.cooldown), plateau.min_lr});
     replicas_.agree(facts);
   }
 
@@ -192,8 +210,15 @@ class Loop {
     folder_->resume(checkpoint);
   }
 
-  void note_checksums(const char* key, const Batches& batches) {
-    for (const auto& [name, sum] : batches.checksums()) {
+  void open_records() {
+    if (!feeds_.learned.empty()) write_atomically(folder_->learned(), tables::to_json(feeds_.learned));
+    report_.emplace(folder_->metrics());
+    if (loop_.tensorboard) events_.emplace(folder_->events(), step_);
+  }
+
+  void note_checksums(const char* key, const Feed& feed) {
+    if (feed.batches() == nullptr) return;
+    for (const auto& [name, sum] : feed.batches()->source().checksums()) {
       checksums_[text(checksum_prefix, "'", name, "' in ", key)] = sum;
     }
   }
@@ -222,12 +247,13 @@ class Loop {
     return options_.resume ? folder_->newest_checkpoint().value_or(Safetensors()) : Safetensors();
   }
 
-  /// What resuming cannot change. With these, the step alone gives the position in the data.
+  /// What resuming cannot change. With these, the position in the data means the same.
   std::map<std::string, std::string> fixed_settings() const {
-    return {{"the number of samples", to_text(train_.samples())},
+    return {{"the number of samples", size_of_feed(&train_)},
             {"data.batch_size", to_text(settings_.data.batch_size)},
             {"data.shuffle", to_text(Json(settings_.data.shuffle))},
             {"data.drop_last", to_text(Json(settings_.data.drop_last))},
+            {"data.bucket", to_text(Json(settings_.data.bucket))},
             {"train.accumulate", to_text(loop_.accumulate)},
             {"train.optimizer.type", lowercase(settings_.training.optimizer["type"].text)},
             {"seed", to_text(settings_.options.seed)}};
@@ -245,11 +271,17 @@ class Loop {
                         fixed_settings()};
     content.metadata.insert(checksums_.begin(), checksums_.end());
     content.metadata["step"] = to_text(step_);
+    content.metadata["epochs done"] = to_text(epoch_);
+    content.metadata["batches done in the epoch"] = to_text(batch_);
+    content.metadata["seconds"] = to_text(Json(seconds()));
+    if (has_plateau()) content.metadata["plateau"] = plateau_.saved();
     if (validation_is_due_) content.metadata[validation_due_key] = "true";
     if (best_) {
       content.metadata["best " + loop_.monitor.metric] = to_text(Json(*best_));
       content.metadata["validations since the best"] = to_text(stale_);
+      content.metadata["step of the best"] = to_text(best_step_);
     }
+    if (events_) events_->flush();
     if (folder_) folder_->add_checkpoint(step_, std::move(content));
     since_checkpoint_ = {};
   }
@@ -259,84 +291,154 @@ class Loop {
       require(checkpoint.metadata.contains(key), "the checkpoint lacks ", key);
       return Setting(checkpoint.metadata.at(key));
     };
+    // For the keys that the first release did not write.
+    const auto saved_or = [&](const std::string& key, const std::string& otherwise) {
+      return checkpoint.metadata.contains(key) ? saved(key) : Setting(otherwise);
+    };
     for (const auto& [key, value] : fixed_settings()) {
-      require(saved(key).text == value, key, " was ", saved(key).text, ", and is now ", value);
+      const std::string was = (key == "data.bucket" ? saved_or(key, "false") : saved(key)).text;
+      require(was == value, key, " was ", was, ", and is now ", value);
     }
     session_.set_state(checkpoint.arrays);
     step_ = saved("step").as_integer();
-    require(step_ >= 0 && step_ <= total_, "the checkpoint is at step ", step_, ", and this run has ", total_);
+    require(step_ >= 0 && (step_ <= total_ || total_ == 0), "the checkpoint is at step ", step_, ", and this run has ",
+            total_);
+    const int64_t per_epoch = std::max<int64_t>(steps_per_epoch_, 1);
+    epoch_ = saved_or("epochs done", to_text(step_ / per_epoch)).as_integer();
+    batch_ = saved_or("batches done in the epoch", to_text(step_ % per_epoch * loop_.accumulate)).as_integer();
+    const bool is_inside = train_.batches() == nullptr || batch_ < train_.count();
+    require(epoch_ >= 0 && epoch_ <= step_ && batch_ >= 0 && is_inside, "the checkpoint is at no batch of the data");
+    earlier_seconds_ = saved_or("seconds", "0").as_real();
+    if (has_plateau() && checkpoint.metadata.contains("plateau")) plateau_ = PlateauDrops(saved("plateau").text);
     checkpointed_step_ = step_;
     validation_is_due_ = validation_ && checkpoint.metadata.contains(validation_due_key);
     if (checkpoint.metadata.contains("best " + loop_.monitor.metric)) {
       best_ = saved("best " + loop_.monitor.metric).as_real();
       stale_ = saved("validations since the best").as_integer();
+      best_step_ = saved_or("step of the best", "0").as_integer();
       require(stale_ >= 0 && stale_ <= step_, "the checkpoint counts ", stale_, " validations in ", step_, " steps");
     }
   }
 
+  /// They are all taken before the step begins, so that a failure to make one leaves no step half done.
+  std::vector<FedBatch> batches_of_step() {
+    if (started_epoch_ != epoch_) train_.start(epoch_, batch_);
+    started_epoch_ = epoch_;
+    std::vector<FedBatch> batches;
+    while (std::ssize(batches) < loop_.accumulate && train_.has_next()) batches.push_back(train_.next());
+    return batches;
+  }
+
   void take_step(Progress& progress) {
     const Stopwatch clock;
-    const int64_t epoch = step_ / steps_per_epoch_;
-    if (settings_.data.shuffle && epoch != shuffled_epoch_) train_.shuffle(settings_.options.seed, epoch);
-    shuffled_epoch_ = epoch;
-    const int64_t first = step_ % steps_per_epoch_ * loop_.accumulate;
-    const int64_t last = std::min(first + loop_.accumulate, train_.count()) - 1;
-    const double factor = loop_.schedule.factor(step_, total_);
+    const std::vector<FedBatch> batches = batches_of_step();
+    const double factor = loop_.schedule.factor(step_, total_) * plateau_.factor();
     session_.set_rate_factor(factor);
-    if (first == 0) session_.start_epoch();
+    if (batch_ == 0) session_.start_epoch();
 
     double loss = 0;
     int64_t samples = 0;
-    for (int64_t i = first; i <= last; ++i) {
-      loss = within([&] { return text("step ", step_ + 1); },
-                    [&] { return i < last ? session_.accumulate(train_.get(i)) : session_.step(train_.get(i)); });
-      samples += train_.size(i);
+    for (const FedBatch& batch : batches) {
+      const auto pass = [&](const auto& arrays) {
+        return &batch == &batches.back() ? session_.step(arrays) : session_.accumulate(arrays);
+      };
+      loss = within([&] { return text("step ", step_ + 1); }, [&] { return std::visit(pass, batch.arrays); });
+      samples += batch.samples;
     }
-    ++step_;
-    const int64_t interval = loop_.validate_every > 0 ? loop_.validate_every : steps_per_epoch_;
-    validation_is_due_ = validation_ && (step_ % interval == 0 || step_ == total_);
-    record({{"step", step_},
-            {"loss", loss},
-            {"lr", session_.learning_rate() * factor},
-            {"samples_per_second", std::round(samples / clock.seconds() * 10) / 10}});
+    const std::exception_ptr failure = advance(std::ssize(batches));
+    const bool is_at_interval = loop_.validate_every > 0 ? step_ % loop_.validate_every == 0 : batch_ == 0;
+    validation_is_due_ = validation_ && (is_at_interval || is_complete());
+    record({.step = step_,
+            .values = {{"loss", loss},
+                       {"lr", session_.learning_rate() * factor},
+                       {"samples_per_second", std::round(samples / clock.seconds() * 10) / 10}}});
     progress.step(step_, loss, samples);
+    if (failure) std::rethrow_exception(failure);
+  }
+
+  /// Moves past a step. Whether it ends an epoch takes a look at the next batch, whose error is returned, so that the
+  /// step is still logged.
+  std::exception_ptr advance(int64_t batches) {
+    ++step_;
+    batch_ += batches;
+    try {
+      if (train_.has_next()) return nullptr;
+    } catch (const std::exception&) {
+      return std::current_exception();
+    }
+    ++epoch_;
+    batch_ = 0;
+    return nullptr;
   }
 
   void validate(Progress& progress) {
-    const Results results = evaluate_batches(session_, settings_, *validation_);
-    const int64_t epoch = ceil_div(step_, steps_per_epoch_);
-    Json::Members members = {{"step", step_}, {"epoch", epoch}, {"val_loss", results.at("val_loss")}};
-    std::string line = text("epoch ", epoch, "  step ", step_, "  val_loss ", results.at("val_loss"));
+    const Results results = evaluate_feed(session_, settings_, *validation_);
+    Record logged{step_, batch_ == 0 ? epoch_ : epoch_ + 1, {{"val_loss", results.at("val_loss")}}};
     for (const auto& [name, value] : results) {
-      if (name == "val_loss") continue;
-      members.emplace_back(name, value);
-      line += text("  ", name, " ", value);
+      if (name != "val_loss") logged.values.emplace_back(name, value);
     }
-    const bool is_best = !loop_.monitor.metric.empty() && note_result(results.at(loop_.monitor.metric));
+    std::string line = text("epoch ", logged.epoch, "  step ", step_);
+    for (const auto& [name, value] : logged.values) line += text("  ", name, " ", value);
+    const double watched = results.at(watched_metric());
+    if (!loop_.monitor.metric.empty() && note_result(watched)) line += "  (best)";
+    const double rate = session_.learning_rate();
+    if (has_plateau() && plateau_.note(loop_.schedule.plateau, watched, maximizes(), rate)) {
+      line += text("  (lr drops to ", rate * plateau_.factor(), ")");
+    }
     validation_is_due_ = false;
-    record(members);
-    progress.say(is_best ? line + "  (best)" : line);
+    record(logged);
+    progress.say(line);
+  }
+
+  std::string watched_metric() const { return loop_.monitor.metric.empty() ? "val_loss" : loop_.monitor.metric; }
+
+  bool maximizes() const {
+    const Monitor& monitor = loop_.monitor;
+    if (monitor.metric.empty()) return false;
+    const std::string measure = monitor.metric.substr(validation_prefix.size());
+    return monitor.follows_metric ? !session_.lower_is_better(measure) : monitor.maximize;
   }
 
   /// Saves the model if the result is the best so far. One that is better by no more than min_delta is not.
   bool note_result(double value) {
-    const Monitor& monitor = loop_.monitor;
-    const std::string measure = monitor.metric.substr(validation_prefix.size());
-    const bool maximizes = monitor.follows_metric ? !session_.lower_is_better(measure) : monitor.maximize;
     const bool improves =
-        std::isfinite(value) && (!best_ || (maximizes ? value - *best_ : *best_ - value) > monitor.min_delta);
+        std::isfinite(value) && (!best_ || (maximizes() ? value - *best_ : *best_ - value) > loop_.monitor.min_delta);
     if (improves && writes_) save_finite_model(session_, folder_ ? folder_->best_model() : "");
     stale_ = improves ? 0 : stale_ + 1;
     if (improves) best_ = value;
+    if (improves) best_step_ = step_;
     return improves;
   }
 
+  bool has_plateau() const { return loop_.schedule.type == Schedule::Type::plateau; }
+  bool is_complete() const { return loop_.steps > 0 ? step_ >= loop_.steps : epoch_ >= loop_.epochs; }
+  double seconds() const { return earlier_seconds_ + since_start_.seconds(); }
   bool out_of_patience() const { return loop_.monitor.patience > 0 && stale_ >= loop_.monitor.patience; }
 
-  void record(const Json::Members& members) {
-    const std::string line = to_text(Json::object(members));
+  void record(const Record& logged) {
+    const std::string line = logged.line();
     if (folder_) folder_->log(line);
+    if (report_) report_->add(logged);
+    if (events_) events_->add(logged);
     if (options_.on_record) options_.on_record(line);
+  }
+
+  void report(const char* status) {
+    since_report_.emplace();
+    if (!report_ || !folder_) return;
+    Standing standing{status, total_, seconds()};
+    if (best_ && best_step_ > 0) standing.best = {loop_.monitor.metric, *best_, best_step_};
+    report_->write(folder_->report(), settings_, standing);
+    if (events_) events_->flush();
+  }
+
+  /// A page that cannot be written is no reason to stop, and must not hide another error.
+  void try_to_report(const char* status) {
+    try {
+      report(status);
+    } catch (const Error& error) {
+      log::debug(error.what());
+    }
   }
 
   TrainingSession& session_;
@@ -344,20 +446,30 @@ class Loop {
   const SessionFile& settings_;
   const LoopOptions& loop_;
   const FitOptions& options_;
-  Batches train_;
-  std::optional<Batches> validation_;
+  Feeds feeds_;
+  Feed& train_ = *feeds_.train;
+  Feed* validation_ = feeds_.validation.get();
   bool writes_ = !settings_.output.empty();
   std::optional<RunFolder> folder_;  ///< replica 0's
+  std::optional<Report> report_;
+  std::optional<EventFile> events_;
   int64_t steps_per_epoch_ = 0;
-  int64_t total_ = 0;
-  int64_t shuffled_epoch_ = -1;
+  int64_t total_ = 0;  ///< steps; 0 if they are not known
+  int64_t started_epoch_ = -1;
   std::map<std::string, std::string> checksums_;  ///< of the data; replica 0's
+  Stopwatch since_start_;
+  std::optional<Stopwatch> since_report_;
   Stopwatch since_checkpoint_;
   int64_t checkpointed_step_ = 0;
 
   int64_t step_ = 0;
+  int64_t epoch_ = 0;  ///< epochs done
+  int64_t batch_ = 0;  ///< batches done in the coming one
+  double earlier_seconds_ = 0;
+  PlateauDrops plateau_;
   bool validation_is_due_ = false;  ///< after step_
   std::optional<double> best_;
+  int64_t best_step_ = 0;
   int64_t stale_ = 0;  ///< validations since the best
 };
 
@@ -372,8 +484,11 @@ FitEnd fit(TrainingSession& session, const SessionFile& settings, const FitOptio
 }
 
 Results evaluate(TrainingSession& session, const SessionFile& settings, const Tensors& arrays) {
-  Batches batches = validation_batches(session, settings, arrays);
-  return evaluate_batches(session, settings, batches);
+  return evaluate_feed(session, settings, *open_validation_feed(session, settings, arrays, {}));
+}
+
+Results evaluate_batches(TrainingSession& session, const SessionFile& settings, const BatchStream& batches) {
+  return evaluate_feed(session, settings, *open_validation_feed(session, settings, {}, batches));
 }
 
 }  // namespace tenon

@@ -35,7 +35,29 @@ def test_the_example_reaches_86_percent_in_bf16(tmp_path):
     assert last["val_accuracy"] >= 0.86
 
 
+def last_record(folder):
+    return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+
+
+@pytest.mark.unsanitized("as the test above")
+def test_the_forecast_beats_repeating_last_week(tmp_path):
+    session, table = ROOT / "configs/forecast.yaml", ROOT / "configs/forecast/load.csv"
+    cli("train", session, cwd=tmp_path)
+    forecasts = np.loadtxt(
+        cli("run", session, "-i", table, cwd=tmp_path).stdout.splitlines(), delimiter=",", skiprows=1
+    )
+    days = np.lib.stride_tricks.sliding_window_view(np.loadtxt(table, delimiter=",", skiprows=1, usecols=1), 24)
+    held_back = np.arange(len(days) - 300, len(days))
+    error = np.abs(forecasts[held_back - 168, 1:] - days[held_back]).mean()
+    assert error < 0.7 * np.abs(days[held_back - 168] - days[held_back]).mean()
+
+
+@pytest.mark.unsanitized("as the test above")
+def test_the_shapes_are_told_apart(tmp_path):
+    cli("train", ROOT / "configs/shapes.yaml", cwd=tmp_path)
+    assert last_record(tmp_path / "runs/shapes")["val_accuracy"] >= 0.9
+
+
 def test_the_graph_network_finds_the_communities(tmp_path):
     cli("train", ROOT / "configs/graph_gcn.yaml", cwd=tmp_path)
-    last = json.loads((tmp_path / "runs/graph_gcn/metrics.jsonl").read_text().splitlines()[-1])
-    assert last["val_accuracy"] >= 0.9
+    assert last_record(tmp_path / "runs/graph_gcn")["val_accuracy"] >= 0.9

@@ -6,30 +6,24 @@
 #include <string_view>
 #include <vector>
 
+#include "tenon/data_options.hpp"
 #include "tenon/training.hpp"
 
 namespace tenon {
 
-/// A file of named arrays, or with a `name` the file of that one array.
-struct ArraySource {
-  std::string name;
-  std::filesystem::path file;
-};
-
-/// The keys under `data:`.
-struct DataOptions {
-  std::vector<ArraySource> train;
-  std::vector<ArraySource> validation;
-  int64_t batch_size = 0;  ///< 0: every step gets the arrays whole
-  bool shuffle = true;
-  bool drop_last = false;
-  Setting batch_axis;  ///< {input: axis}
+/// As PyTorch's ReduceLROnPlateau, with a relative threshold. It counts validations.
+struct Plateau {
+  double factor = 0.1;
+  int64_t patience = 10;
+  double threshold = 1e-4;
+  int64_t cooldown = 0;
+  double min_lr = 0;
 };
 
 struct Schedule {
-  enum class Type { constant, linear, cosine, step };
+  enum class Type { constant, linear, cosine, step, plateau };
 
-  /// What multiplies the learning rate when `done` of `total` steps are done.
+  /// What multiplies the learning rate when `done` of `total` steps are done. A plateau's drops come on top.
   double factor(int64_t done, int64_t total) const;
   bool needs_total() const { return type == Type::linear || type == Type::cosine; }
 
@@ -37,6 +31,7 @@ struct Schedule {
   int64_t warmup_steps = 0;
   int64_t step_size = 1;
   double gamma = 0.1;
+  Plateau plateau;
 };
 
 /// `best:` and `early_stopping:`, which follow one validation result.
@@ -58,6 +53,7 @@ struct LoopOptions {
   int64_t checkpoint_every = 0;  ///< steps; 0: by the clock
   int64_t checkpoints_kept = 2;
   Monitor monitor;
+  bool tensorboard = false;
 };
 
 /// Checked settings. What depends on the model or the packs is checked by the session that reads it.
@@ -87,7 +83,7 @@ Setting read_session_file(const std::filesystem::path& file);
 /// Applies one "KEY.PATH=VALUE". Errors say that it came from `origin`.
 void set_assignment(Setting& tree, std::string_view assignment, const std::string& origin = "--set");
 
-/// Sets a key of the top level, of `train` or of `data`, by its name alone.
+/// Sets a key of the top level, of `train` or of `data`, by its name alone. The `train` under `data` is "data.train".
 void set_keyword(Setting& tree, const std::string& name, Setting value);
 
 }  // namespace tenon

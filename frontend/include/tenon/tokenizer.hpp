@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -25,6 +26,11 @@ class Tokenizer {
 
   /// One more than the largest id.
   int64_t size() const;
+  /// The special tokens that the template puts before a text, and after it.
+  const Tokens& opening() const;
+  const Tokens& closing() const;
+  /// The id of the special token that is spelt so.
+  std::optional<int64_t> special_token(std::string_view spelling) const;
 
  private:
   class Pipeline;

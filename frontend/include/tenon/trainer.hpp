@@ -4,11 +4,23 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "tenon/session_file.hpp"
 
 namespace tenon {
+
+/// Batches that the caller makes. They are converted to the inputs' element types, and otherwise fed as they are.
+struct BatchStream {
+  explicit operator bool() const { return next != nullptr; }
+
+  /// Goes back to the first batch. Each epoch begins with it, and each validation.
+  std::function<void()> start;
+  /// Gives a batch that owns its arrays, or at the end nothing.
+  std::function<std::optional<Tensors>()> next;
+  int64_t count = 0;  ///< of batches, if it is known
+};
 
 struct FitOptions {
   /// Samples along axis 0, in place of the files that `data` names.
@@ -21,6 +33,11 @@ struct FitOptions {
   std::function<bool()> should_stop;
   /// Is given each line of metrics.jsonl.
   std::function<void(const std::string&)> on_record;
+  /// Asked after each step. On true, the run ends as by early stopping, and its model is written.
+  std::function<bool()> should_finish;
+  /// In place of samples.
+  BatchStream train_batches;
+  BatchStream validation_batches;
 };
 
 enum class FitEnd { finished, stopped_early, interrupted };
@@ -32,6 +49,9 @@ FitEnd fit(TrainingSession& session, const SessionFile& settings, const FitOptio
 /// "val_loss", "val_accuracy" and so on over `arrays`, or without any, over the validation files.
 std::map<std::string, double> evaluate(TrainingSession& session, const SessionFile& settings,
                                        const Tensors& arrays = {});
+/// The same over batches.
+std::map<std::string, double> evaluate_batches(TrainingSession& session, const SessionFile& settings,
+                                               const BatchStream& batches);
 
 /// As TrainingSession::save, but a state that is not finite is refused.
 void save_finite_model(const TrainingSession& session, const std::filesystem::path& file);

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -80,9 +80,15 @@ class TrainingSession:
     def save_checkpoint(self, path: _Path) -> None: ...
     def load_checkpoint(self, path: _Path) -> None: ...
     def _fit(
-        self, settings: Settings, train: _Arrays | None, validation: _Arrays | None, resume: bool, progress: bool
+        self,
+        settings: Settings,
+        train: object,
+        validation: object,
+        resume: bool,
+        progress: bool,
+        on_record: Callable[[str], bool] | None,
     ) -> list[str]: ...
-    def _evaluate(self, settings: Settings, arrays: _Arrays | None) -> dict[str, float]: ...
+    def _evaluate(self, settings: Settings, arrays: object) -> dict[str, float]: ...
     @property
     def rank(self) -> int: ...
     @property

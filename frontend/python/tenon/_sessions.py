@@ -3,9 +3,10 @@
 import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from tenon import _native
@@ -26,9 +27,14 @@ class Buildable(Protocol):
 
 ModelSource = str | os.PathLike[str] | bytes | Serializable | Buildable
 Provider = str | tuple[str, Mapping[str, Any]]
+FilePath = str | os.PathLike[str]
+Arrays = Mapping[str, ArrayLike]
+Data = Arrays | Iterable[Arrays | Sequence[ArrayLike]] | FilePath | Sequence[FilePath]
+Callback = Callable[[dict[str, float]], object]
 
 _LOOP_KEYS = {
     *("data", "batch_size", "shuffle", "drop_last", "batch_axis", "output"),
+    *("arrays", "delimiter", "decimal", "bucket", "tensorboard"),
     *("schedule", "epochs", "steps", "accumulate", "validate_every", "checkpoint", "best", "early_stopping"),
 }
 
@@ -44,6 +50,21 @@ def _as_text(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return None if value is None else str(value)
+
+
+def _is_setting(data: object) -> bool:
+    """Whether data is given as in a session file: by its files, or as a share."""
+    if isinstance(data, list | tuple):
+        return bool(data) and all(isinstance(item, str | os.PathLike) for item in data)
+    return isinstance(data, str | os.PathLike | float)
+
+
+def _calling(callbacks: Sequence[Callback]) -> Callable[[str], bool]:
+    def on_record(line: str) -> bool:
+        answers = [callback(json.loads(line)) for callback in callbacks]
+        return any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
+
+    return on_record
 
 
 def _load(model: ModelSource, keywords: Mapping[str, Any]) -> tuple[_native.Model, _native.Settings]:
@@ -121,23 +142,35 @@ class TrainingSession(_native.TrainingSession):
 
     def fit(
         self,
-        train: Mapping[str, ArrayLike] | None = None,
-        validation: Mapping[str, ArrayLike] | None = None,
+        train: Data | None = None,
+        validation: Data | float | None = None,
         *,
         resume: bool = False,
         progress: bool = True,
+        callbacks: Callback | Iterable[Callback] = (),
         **keywords: Any,
     ) -> list[dict[str, float]]:
-        """Runs the loop of `tenon train` on arrays, or on the files that `data` names, and returns what it logged.
+        """Runs the loop of `tenon train`, and returns what it logged.
 
-        Keyword arguments are the keys that drive the loop, such as `batch_size`, `epochs`, `schedule` and `output`.
+        The data is a mapping of arrays, an iterable of batches such as a DataLoader, or files; by default those that
+        `data` names. `validation` may also be a share. Each callback is given each record, and ends the run by
+        returning True. Keyword arguments are the keys that drive the loop, such as `batch_size`, `epochs` and `output`.
         """
-        records = self._fit(self._loop_settings(keywords), train, validation, resume, progress)
+        settings = self._loop_settings(keywords)
+        if _is_setting(train):
+            settings, train = settings.with_keywords({"data.train": _as_text(train)}), None
+        if _is_setting(validation):
+            settings, validation = settings.with_keywords({"validation": _as_text(validation)}), None
+        listeners = [callbacks] if callable(callbacks) else list(callbacks)
+        records = self._fit(settings, train, validation, resume, progress, _calling(listeners) if listeners else None)
         return [json.loads(record) for record in records]
 
-    def evaluate(self, arrays: Mapping[str, ArrayLike] | None = None, **keywords: Any) -> dict[str, float]:
-        """`val_loss` and each metric over `arrays`, or over the validation files, in batches of `batch_size`."""
-        return self._evaluate(self._loop_settings(keywords), arrays)
+    def evaluate(self, arrays: Data | None = None, **keywords: Any) -> dict[str, float]:
+        """`val_loss` and each metric over data such as `fit` takes; by default over the validation files."""
+        settings = self._loop_settings(keywords)
+        if _is_setting(arrays):
+            settings, arrays = settings.with_keywords({"validation": _as_text(arrays)}), None
+        return self._evaluate(settings, arrays)
 
     def set_optimizer(self, optimizer: str | Mapping[str, Any]) -> None:
         """Replaces the key `optimizer` for the coming steps, and keeps the optimizer's state."""
