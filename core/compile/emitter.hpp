@@ -9,8 +9,10 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/compile/phases.hpp"
 #include "core/graph/graph.hpp"
 #include "core/packs/registry.hpp"
+#include "core/run/memory_limit.hpp"
 #include "core/tensor/weights.hpp"
 
 struct TenonEditor {};
@@ -27,7 +29,9 @@ struct Context {
 
   std::shared_ptr<const Registry> registry;
   std::string device = "cpu";
-  std::shared_ptr<Device> stream;  ///< null on the CPU
+  std::shared_ptr<Device> stream;      ///< null on the CPU
+  std::shared_ptr<MemoryLimit> limit;  ///< null without one
+  Thrift thrift = Thrift::idle;
   bool allow_fallback = true;
   bool mixed_precision = false;
   Goal goal = Goal::run;

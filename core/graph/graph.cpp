@@ -43,6 +43,11 @@ const Attribute* Node::attribute(std::string_view name) const {
   return found == attributes.end() ? nullptr : &*found;
 }
 
+const Attribute* Origin::annotation(std::string_view name) const {
+  const auto found = std::ranges::find(annotations, name, &Attribute::name);
+  return found == annotations.end() ? nullptr : &*found;
+}
+
 bool Node::reads(size_t i) const {
   if (inputs[i] == nullptr || only_checks) return false;
   return i >= input_count || op == nullptr || !op->input(i).has(TENON_PARAM_SHAPE_ONLY);

@@ -43,6 +43,7 @@ struct Value : TenonValue {
   bool is_result = false;    ///< an output of the graph, or an update
   bool is_variable = false;  ///< an input whose tensor lasts between runs
   bool is_donated = false;   ///< an input whose memory the run may overwrite, and give back as an output
+  bool is_parked = false;    ///< waits outside the session's memory limit for a later phase
 };
 
 /// Follows replacements. Null stays null.
@@ -56,6 +57,9 @@ inline constexpr uint32_t impure = TENON_OP_RANDOM | TENON_OP_SIDE_EFFECT | TENO
 
 /// The node of the user's model from which a lowered node descends.
 struct Origin {
+  /// Null if it has none of that name.
+  const Attribute* annotation(std::string_view name) const;
+
   std::string label;  ///< "node 'conv1'", or "the node that makes 'y'"
   std::string op;
   std::vector<Attribute> annotations;
@@ -93,6 +97,7 @@ struct Node : TenonNode {
   uint64_t random_id = 0;    ///< tells its random numbers from other nodes'
   int64_t position = 0;      ///< a hint: nodes run in this order, where their edges allow
   Node* after = nullptr;     ///< of a side effect or a collective: the edge to the one that comes before it
+  int64_t phase = 0;         ///< under a memory limit; it never falls along the order of the nodes
   size_t number = 0;         ///< how many nodes its graph had made before it
   bool only_checks = false;  ///< other nodes do its work, and plans just run its shape rule
   bool waits = false;        ///< follows from constants, and is folded once the rewrites have seen it

@@ -1,6 +1,8 @@
 // From a graph, source or lowered, to an ONNX file.
 #include "core/onnx/write.hpp"
 
+#include <google/protobuf/io/coded_stream.h>
+
 #include <deque>
 #include <unordered_set>
 
@@ -25,6 +27,15 @@ struct DataFile {
   std::vector<std::string_view> parts;
   size_t bytes = 0;
 };
+
+/// What comes before the content of a string or message field.
+std::string field_header(int number, size_t length) {
+  using Stream = google::protobuf::io::CodedOutputStream;
+  constexpr uint32_t length_delimited = 2;
+  uint8_t header[16];
+  uint8_t* end = Stream::WriteVarint64ToArray(length, Stream::WriteTagToArray(number << 3 | length_delimited, header));
+  return {header, end};
+}
 
 class Writer {
  public:
@@ -53,6 +64,29 @@ class Writer {
     return proto;
   }
 
+  /// The serialized model, in parts that live as long as the writer and the model. The weights are not copied.
+  std::vector<std::string_view> serialize(const ir::Model& model) {
+    borrows_weights_ = true;
+    onnx::ModelProto proto = write(model);
+    const std::unique_ptr<onnx::GraphProto> graph(proto.release_graph());
+    google::protobuf::RepeatedPtrField<onnx::TensorProto> initializers;
+    initializers.Swap(graph->mutable_initializer());
+    std::vector<std::string_view> parts = {"", storage_.emplace_back(graph->SerializeAsString())};
+    for (const onnx::TensorProto& initializer : initializers) {
+      std::string head = initializer.SerializeAsString();
+      const std::string_view data = borrowed_[initializer.name()];
+      if (!data.empty()) head += field_header(onnx::TensorProto::kRawDataFieldNumber, data.size());
+      head.insert(0, field_header(onnx::GraphProto::kInitializerFieldNumber, head.size() + data.size()));
+      parts.insert(parts.end(), {storage_.emplace_back(std::move(head)), data});
+    }
+    size_t length = 0;
+    for (const std::string_view part : parts) length += part.size();
+    parts[0] =
+        storage_.emplace_back(proto.SerializeAsString() + field_header(onnx::ModelProto::kGraphFieldNumber, length));
+    require(parts[0].size() + length <= INT_MAX, "the model is over protobuf's limit of 2 GB");
+    return parts;
+  }
+
   const std::map<std::string, DataFile>& data_files() const { return files_; }
 
  private:
@@ -74,7 +108,8 @@ class Writer {
     proto.set_name(graph.name.empty() ? "graph" : graph.name);
     std::unordered_set<const Value*> stored;
     const auto store = [&](const Value* value) {
-      if (value != nullptr && value->is_constant() && stored.insert(value).second) write_initializer(*value, proto);
+      if (value != nullptr && value->is_constant() && stored.insert(value).second)
+        write_initializer(*value, proto, is_main);
     };
     std::unordered_set<std::string> declared;
     const auto declare = [&](const std::string& own_name, const std::string& name, const Value& value, auto* info) {
@@ -128,19 +163,22 @@ class Writer {
     proto.set_name(name);
   }
 
-  void write_initializer(const Value& value, onnx::GraphProto& graph) {
+  void write_initializer(const Value& value, onnx::GraphProto& graph, bool is_main) {
     onnx::TensorProto& proto = *graph.add_initializer();
     proto.set_name(name_of(&value));
     const bool is_placed = placed_.contains(proto.name());
     const bool stays_inside = !is_placed && (data_file_.empty() || value.type.bytes() < least_external_bytes);
-    if (stays_inside || value.type.dtype() == DType::string) {
-      return write_inline(value.type, proto);
+    const bool is_borrowed = borrows_weights_ && is_main && value.type.count() > 0;
+    if ((stays_inside && !is_borrowed) || value.type.dtype() == DType::string) return write_inline(value.type, proto);
+    describe_tensor(value.type, proto);
+    const std::string_view bytes = raw_bytes(value.type, storage_.emplace_back());
+    if (stays_inside) {
+      borrowed_[proto.name()] = bytes;
+      return;
     }
 
     const std::string& location = is_placed ? placed_.at(proto.name()) : data_file_;
     DataFile& file = files_[location];
-    describe_tensor(value.type, proto);
-    const std::string_view bytes = raw_bytes(value.type, storage_.emplace_back());
     const auto add_entry = [&](const char* key, const std::string& content) {
       onnx::StringStringEntryProto& entry = *proto.add_external_data();
       entry.set_key(key);
@@ -208,6 +246,8 @@ class Writer {
   std::unordered_set<std::string> node_names_;
   int64_t suffix_ = 0;
   std::map<std::string, DataFile> files_;
+  bool borrows_weights_ = false;
+  std::unordered_map<std::string, std::string_view> borrowed_;  // the raw data that initializers were left without
   std::deque<std::string> storage_;
 };
 
@@ -228,12 +268,14 @@ void save_model(const ir::Model& model, const std::filesystem::path& file,
           "': Tenon only reads ONNX's text syntax; use .onnx or .textproto");
   const bool needs_data_file = model.has_external_data || constant_bytes(*model.graph) > most_inline_bytes;
   Writer writer(needs_data_file ? file.filename().string() + ".data" : "", external);
-  const onnx::ModelProto proto = writer.write(model);
+  const bool is_text = extension == ".textproto";
+  const std::string printed = is_text ? print_protobuf_text(writer.write(model)) : "";
+  const std::vector<std::string_view> parts =
+      is_text ? std::vector<std::string_view>{printed} : writer.serialize(model);
   require(!writer.data_files().contains(file.filename().string()), "'", file.string(),
           "' cannot hold both the model and its external weights");
-  const std::string bytes = extension == ".textproto" ? print_protobuf_text(proto) : proto.SerializeAsString();
   for (const auto& [location, data] : writer.data_files()) write_atomically(file.parent_path() / location, data.parts);
-  write_atomically(file, bytes);
+  write_atomically(file, parts);
 }
 
 std::string to_protobuf_text(const ir::Model& model) { return print_protobuf_text(Writer().write(model)); }

@@ -53,6 +53,7 @@ void Plan::fit(std::span<const Tensor* const> feeds) {
   const std::optional<std::vector<int>> resized = find_steps(feeds);
   if (!resized || !resize_blocks(*resized)) place_values();
   lay_out_arenas();
+  if (program_.limit() != nullptr) keep_to(*program_.limit());
   for (const Binding& view : known_views_) bind(view, tensors_[view.block]);
   find_segments();
   arena_generation_ = 0;
@@ -71,7 +72,7 @@ void Plan::bind_arenas(const Arenas& arenas) {
   const auto arena = [&](bool on_device) -> const Tensor& { return on_device ? arenas.device : arenas.host; };
   for (const Binding& binding : arena_bindings_) {
     const Block& block = blocks_[binding.block];
-    bind(binding, arena(block.on_device), block.space.offset);
+    bind(binding, block.is_parked ? arenas.parked : arena(block.on_device), block.space.offset);
   }
   for (Step* step : steps_) {
     if (step->scratch.bytes == 0) continue;
@@ -167,8 +168,11 @@ void Plan::run_steps(size_t first, size_t last) {
   Profile* const profile = Profile::active;
   Interruption* const interruption = Interruption::current();
   if (interruption != nullptr) interruption->look();  // a loop's body may have no steps
-  for (Step* step : std::span(steps_).subspan(first, last - first)) {
+  const bool has_phases = program_.limit() != nullptr;
+  for (size_t index = first; index < last; ++index) {
+    Step* step = steps_[index];
     if (interruption != nullptr) interruption->look();
+    if (has_phases) prefetch_next_phase(index);
     const ir::Node& node = step->call.graph_node();
     const auto run_and_wait = [&] {
       run_fenced(*step);

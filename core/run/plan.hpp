@@ -11,15 +11,8 @@
 
 namespace tenon {
 
-/// The memory that all plans of one executor share.
-struct Arenas {
-  Tensor host;
-  Tensor device;
-  int generation = 0;  ///< counts how often either has moved
-};
-
-/// One thread uses a plan at a time. plan_steps.cpp finds its steps, plan_memory.cpp places its values, and plan.cpp
-/// runs it.
+/// One thread uses a plan at a time. plan_steps.cpp finds its steps, plan_memory.cpp places its values,
+/// plan_limit.cpp keeps it within a memory limit, and plan.cpp runs it.
 class Plan {
  public:
   explicit Plan(const Program& program);
@@ -31,6 +24,7 @@ class Plan {
 
   size_t host_bytes() const { return host_layout_.bytes(); }
   size_t device_bytes() const { return device_layout_.bytes(); }
+  size_t parked_bytes() const { return parked_layout_.bytes(); }
   std::vector<Tensor> run(std::span<const Tensor* const> feeds, uint64_t key, const Arenas& arenas);
 
  private:
@@ -76,6 +70,7 @@ class Plan {
     Home home = Home::arena;
     int index = -1;  ///< of the feed or the output
     bool on_device = false;
+    bool is_parked = false;
     int outer = -1;  ///< the block of which it is a part, as a concatenation's input is of its output
     size_t outer_offset = 0;
     bool can_resize = true;   ///< each of its values fills it, and no decision turned on its size
@@ -104,6 +99,8 @@ class Plan {
   bool resize_blocks(const std::vector<int>& values);
   void place_values();
   void lay_out_arenas();
+  void keep_to(const MemoryLimit& limit);
+  size_t bytes_held_by(const Step& step, bool on_device) const;
   void find_segments();
   void check_aliasing() const;
 
@@ -113,6 +110,7 @@ class Plan {
   void run_steps(size_t first, size_t last);
   void run_segments();
   void try_recording(Segment& segment);
+  void prefetch_next_phase(size_t index) const;
   void blame_step(std::span<const Tensor* const> feeds);
   void run_step(Step& step);
   void run_fenced(Step& step);
@@ -139,6 +137,7 @@ class Plan {
   bool stage_updates_ = false;  ///< a variable's new value is another variable's old one
   ArenaLayout host_layout_;
   ArenaLayout device_layout_;
+  ArenaLayout parked_layout_;
 
   int arena_generation_ = 0;           ///< to which the values are bound; 0 is none
   bool has_run_in_place_ = false;      ///< since anything on the device last moved

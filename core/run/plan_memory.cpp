@@ -213,6 +213,7 @@ class Plan::Placer {
       const Binding binding{v, outermost(block_of(v)), blocks_[block_of(v)].outer_offset + place.offset};
       Block& block = blocks_[binding.block];
       if (binding.block != block_of(v) || tensor(v).bytes() != block.space.bytes) block.can_resize = false;
+      if (program_.values[v]->is_parked && !block.on_device) block.is_parked = true;
       plan_.value_blocks_[v] = binding.block;
       (block.home == Block::Home::arena ? plan_.arena_bindings_ : plan_.call_bindings_).push_back(binding);
     }
@@ -247,9 +248,10 @@ bool Plan::resize_blocks(const std::vector<int>& values) {
 void Plan::lay_out_arenas() {
   std::vector<Reservation*> on_host;
   std::vector<Reservation*> on_device;
+  std::vector<Reservation*> parked;
   for (Block& block : blocks_) {
     if (block.home != Block::Home::arena || block.outer >= 0) continue;
-    (block.on_device ? on_device : on_host).push_back(&block.space);
+    (block.on_device ? on_device : block.is_parked ? parked : on_host).push_back(&block.space);
   }
   for (Step* step : steps_) {
     if (step->scratch.bytes == 0) continue;
@@ -257,6 +259,7 @@ void Plan::lay_out_arenas() {
   }
   host_layout_.place(on_host);
   device_layout_.place(on_device);
+  parked_layout_.place(parked);
 }
 
 }  // namespace tenon

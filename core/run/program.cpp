@@ -17,8 +17,8 @@ class Program::Executor {
  public:
   std::vector<Tensor> run(const Program& program, std::span<const Tensor* const> feeds, uint64_t key) {
     Plan& plan = plan_for(program, feeds);
-    reserve(arenas_.host, plan.host_bytes(), nullptr);
-    if (program.device() != nullptr) reserve(arenas_.device, plan.device_bytes(), program.device());
+    if (program.limit() != nullptr) return run_within(*program.limit(), program, plan, feeds, key);
+    reserve_arenas(arenas_, plan, program.device());
     return plan.run(feeds, key, arenas_);
   }
 
@@ -63,14 +63,33 @@ class Program::Executor {
     return found->plan;
   }
 
-  void reserve(Tensor& arena, size_t bytes, Device* device) {
+  static std::vector<Tensor> run_within(MemoryLimit& limit, const Program& program, Plan& plan,
+                                        std::span<const Tensor* const> feeds, uint64_t key) {
+    require(limit.process == getpid(), "a session with a memory_limit shares its files with the process that made ",
+            "it, so it cannot run after a fork; make a new one");
+    const std::lock_guard turn(limit.turn);
+    reserve_arenas(limit.arenas, plan, program.device());
+    // Results, and values whose sizes depend on the data, have no place in the plan. The large ones go outside too.
+    constexpr size_t large_share = 64;
+    const MappingScope scope(limit.is_on_cpu ? limit.bytes / large_share : MappingScope::never);
+    reserve(limit.arenas, limit.arenas.parked, plan.parked_bytes(), nullptr);
+    return plan.run(feeds, key, limit.arenas);
+  }
+
+  static void reserve_arenas(Arenas& arenas, const Plan& plan, Device* device) {
+    reserve(arenas, arenas.host, plan.host_bytes(), nullptr);
+    if (device != nullptr) reserve(arenas, arenas.device, plan.device_bytes(), device);
+  }
+
+  static void reserve(Arenas& arenas, Tensor& arena, size_t bytes, Device* device) {
     if (arena.count() >= static_cast<int64_t>(bytes)) return;
     const bool grows = arena.count() > 0;
-    arena = Tensor::of_type(DType::uint8, {static_cast<int64_t>(bytes)});
+    arena = Tensor::of_type(DType::uint8, {0});
+    ++arenas.generation;
     if (grows) release_spare_memory();
-    arena.set_device(device);
-    arena = within([] { return "the memory for the graph's values"; }, [&] { return arena.allocated(); });
-    ++arenas_.generation;
+    Tensor type = Tensor::of_type(DType::uint8, {static_cast<int64_t>(bytes)});
+    type.set_device(device);
+    arena = within([] { return "the memory for the graph's values"; }, [&] { return type.allocated(); });
   }
 
   Arenas arenas_;
@@ -80,8 +99,8 @@ class Program::Executor {
 };
 
 Program::Program(std::shared_ptr<const ir::Graph> graph, std::shared_ptr<const Registry> registry,
-                 std::shared_ptr<Device> stream)
-    : device_(std::move(stream)), graph_(std::move(graph)), registry_(std::move(registry)) {
+                 std::shared_ptr<Device> stream, std::shared_ptr<MemoryLimit> limit)
+    : device_(std::move(stream)), limit_(std::move(limit)), graph_(std::move(graph)), registry_(std::move(registry)) {
   std::unordered_map<const ir::Value*, int> numbers = {{nullptr, -1}};
   const auto number = [&](const ir::Value* value) {
     const auto [slot, is_new] = numbers.emplace(value, static_cast<int>(values.size()));

@@ -9,6 +9,7 @@
 
 #include "core/packs/registry.hpp"
 #include "core/run/call.hpp"
+#include "core/run/memory_limit.hpp"
 
 namespace tenon {
 
@@ -28,7 +29,7 @@ class Program {
 
   /// A node without a kernel is an error.
   Program(std::shared_ptr<const ir::Graph> graph, std::shared_ptr<const Registry> registry,
-          std::shared_ptr<Device> stream);
+          std::shared_ptr<Device> stream, std::shared_ptr<MemoryLimit> limit = nullptr);
   ~Program();
 
   /// `feeds` are the graph's inputs and then its captures. Only variables and donated ones are written. `key` seeds the
@@ -38,6 +39,8 @@ class Program {
   const ir::Graph& graph() const { return *graph_; }
   /// Null on the CPU.
   Device* device() const { return device_.get(); }
+  /// Null without one.
+  MemoryLimit* limit() const { return limit_.get(); }
 
   std::vector<const ir::Value*> values;  ///< the feeds first
   size_t feed_count = 0;
@@ -52,6 +55,7 @@ class Program {
   void prepare_runtime(const ir::Node& node, NodeRuntime& runtime) const;
 
   std::shared_ptr<Device> device_;  // outlives the kernels that are prepared on it
+  std::shared_ptr<MemoryLimit> limit_;
   std::shared_ptr<const ir::Graph> graph_;
   std::shared_ptr<const Registry> registry_;
   std::deque<NodeRuntime> runtimes_;

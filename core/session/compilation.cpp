@@ -43,8 +43,16 @@ Context make_context(const SessionOptions& options) {
     context.stream = context.registry->open_device(options.device);
     context.device = context.stream->name();
   }
+  require(options.memory_limit >= 0, "memory_limit is ", options.memory_limit, ", but must not be negative");
+  if (options.memory_limit > 0) context.limit = std::make_shared<MemoryLimit>(options.memory_limit, !context.stream);
   read_pack_options(options.pack_options, context);
   return context;
+}
+
+Model load_model(const std::filesystem::path& file, const SessionOptions& options) {
+  const bool maps = options.memory_limit > 0 && lowercase(options.device) == "cpu";
+  const MappingScope outside(maps ? least_outside_bytes : MappingScope::never);
+  return Model::load(file);
 }
 
 ir::Attribute to_attribute(const Setting& setting, const AttributeSchema& schema) {
@@ -164,13 +172,18 @@ void Compilation::act_as(std::string label) {
 }
 
 std::shared_ptr<Program> Compilation::finish() {
+  follow_priorities(*graph);
   rewrite(emitter);
   return to_program(false);
 }
 
 std::shared_ptr<Program> Compilation::to_program(bool variables_on_device) {
-  if (context.stream) place(emitter, variables_on_device);
-  return std::make_shared<Program>(graph, context.registry, context.stream);
+  if (context.stream) {
+    place(emitter, variables_on_device);
+  } else if (context.limit) {
+    divide_into_phases(*graph, context.thrift);
+  }
+  return std::make_shared<Program>(graph, context.registry, context.stream, context.limit);
 }
 
 Model Compilation::to_model(const ir::Model& like) {

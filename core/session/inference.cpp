@@ -44,7 +44,8 @@ std::shared_ptr<Program> compile_appending(const ir::Graph& lowered, Context con
   }
   for (const ir::Node* join : joins) graph->add_output("", appended[join->outputs[0]][1]);
   rewrite(emitter);
-  return std::make_shared<Program>(graph, context.registry, nullptr);
+  if (context.limit) divide_into_phases(*graph, context.thrift);
+  return std::make_shared<Program>(graph, context.registry, nullptr, context.limit);
 }
 
 }  // namespace
@@ -72,6 +73,7 @@ Inference::Inference(const Model& model, const SessionOptions& options, std::vec
 /// Its feeds are the inputs, and then by name the updated initializers and those in `fed`.
 std::shared_ptr<Program> Inference::compile(std::set<std::string> fed) {
   const ThreadScope scope(threads_);
+  const MappingScope outside = outside_limit();
   const ir::Graph& source = *model_->ir().graph;
   for (const auto& [name, tensor] : updated_) fed.insert(name);
   Compilation compilation(source, context_, fed);

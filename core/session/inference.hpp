@@ -26,6 +26,9 @@ class running::Inference {
   /// its own result is the buffer.
   std::shared_ptr<const Program> appending(const std::vector<Carried>& carried);
 
+  /// For making what lasts between calls.
+  MappingScope outside_limit() const { return outside_of(context_.limit); }
+
   const std::vector<ValueInfo> inputs;
   const std::vector<ValueInfo> overridable;
   std::vector<ValueInfo> outputs;

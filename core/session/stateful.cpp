@@ -105,6 +105,7 @@ class StatefulSession::Series {
   /// Enlarges the buffers that another such call would overfill. A run would do that too, but it must keep all the old
   /// ones until it has succeeded, and here each is freed before the next is made.
   void make_room() {
+    const MappingScope outside = inference_->outside_limit();
     for (size_t i = 0; i < carried.size(); ++i) {
       Held& held = held_[i];
       if (held.added == 0) continue;

@@ -1,5 +1,6 @@
 #include "core/tensor/memory.hpp"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -8,6 +9,8 @@
 #include <cstdlib>
 #include <deque>
 #include <mutex>
+#include <system_error>
+#include <utility>
 
 #include "core/support/limits.hpp"
 #include "core/support/sanitizer.hpp"
@@ -93,7 +96,36 @@ void* map_block(size_t bytes) {
   return start;
 }
 
+thread_local size_t least_mapped_bytes = MappingScope::never;
+
+/// The file's space is taken now, because a full disk would later end the process with a signal.
+std::shared_ptr<void> map_new_file(size_t bytes) {
+  const char* chosen = std::getenv("TMPDIR");
+  const std::string folder = chosen != nullptr && *chosen != 0 ? chosen : "/var/tmp";  // /tmp is often in memory
+  std::string name = folder + "/tenon-XXXXXX";
+  const int file = mkostemp(name.data(), O_CLOEXEC);
+  int error = file < 0 || unlink(name.c_str()) != 0 ? errno : posix_fallocate(file, 0, static_cast<off_t>(bytes));
+  void* start = error == 0 ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) : nullptr;
+  if (start == MAP_FAILED) error = errno;
+  if (file >= 0) close(file);
+  require(error == 0, "memory_limit: cannot keep ", bytes, " more bytes in '", folder,
+          "': ", std::generic_category().message(error), "; set TMPDIR to a folder with room");
+  return {start, [bytes](void* block) { munmap(block, bytes); }};
+}
+
 }  // namespace
+
+MappingScope::MappingScope(size_t least_bytes) : outer_(std::exchange(least_mapped_bytes, least_bytes)) {}
+MappingScope::~MappingScope() { least_mapped_bytes = outer_; }
+
+void prefetch_pages(const void* start, size_t bytes) {
+  constexpr size_t piece = size_t{1} << 20;  // the system cuts a longer request short
+  const size_t before = reinterpret_cast<uintptr_t>(start) % sysconf(_SC_PAGESIZE);
+  std::byte* first = static_cast<std::byte*>(const_cast<void*>(start)) - before;
+  for (size_t done = 0; done < before + bytes; done += piece) {
+    madvise(first + done, std::min(piece, before + bytes - done), MADV_WILLNEED);
+  }
+}
 
 int64_t max_tensor_bytes() {
   static const auto bytes = static_cast<int64_t>(
@@ -102,6 +134,7 @@ int64_t max_tensor_bytes() {
 }
 
 std::shared_ptr<void> allocate_bytes(size_t bytes) {
+  if (bytes >= large_bytes && bytes >= least_mapped_bytes) return map_new_file(bytes);
   if (bytes > static_cast<size_t>(max_tensor_bytes())) out_of_memory(bytes);
   if constexpr (has_address_sanitizer) {
     // Padding and reuse would hide overruns and stale pointers from it.

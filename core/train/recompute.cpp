@@ -18,10 +18,8 @@ constexpr std::string_view annotation = "__recompute_output_in_backward_pass";
 enum Mark { unmarked = 0, checkpoint = 1, recomputed = 2 };
 
 int64_t mark_of(const Node& node) {
-  for (const ir::Attribute& attribute : node.origin->annotations) {
-    if (attribute.name == annotation && attribute.ints.size() == 1) return attribute.ints[0];
-  }
-  return unmarked;
+  const ir::Attribute* mark = node.origin->annotation(annotation);
+  return mark != nullptr && mark->ints.size() == 1 ? mark->ints[0] : int64_t{unmarked};
 }
 
 /// With a typical size for each unknown one, which is enough to compare values.
@@ -155,7 +153,9 @@ class Recomputation {
 }  // namespace
 
 void recompute(Emitter& emitter, const Setting& setting, const Node* last_forward) {
-  const std::string mode = setting ? lowercase(setting.as_string()) : "marked";
+  const Context& context = emitter.context();
+  const bool must_save = context.limit && context.thrift >= Thrift::recompute;
+  const std::string mode = setting ? lowercase(setting.as_string()) : must_save ? "auto" : "marked";
   if (mode != "none" && mode != "marked" && mode != "auto") {
     setting.refuse("'" + setting.text + "' is not known" + suggest(mode, {"none", "marked", "auto"}));
   }

@@ -138,6 +138,7 @@ void untie_saved_copies(const Tensors& initializers, TrainingSetup& setup, Train
 }  // namespace
 
 Tensors TrainingSession::weights() const {
+  const MappingScope outside = outside_of(state_->setup.context.limit);
   const TrainingSetup& setup = state_->setup;
   Tensors copies;
   for (const auto& [name, group] : setup.model.weights()) copies[name] = exported(name, setup.model, state_->variables);
@@ -145,6 +146,7 @@ Tensors TrainingSession::weights() const {
 }
 
 void TrainingSession::set_weights(const Tensors& weights) {
+  const MappingScope outside = outside_of(state_->setup.context.limit);
   TrainingSetup& setup = state_->setup;
   Tensors given = weights;
   for (const Tie& tie : resolve_ties(given, setup.model.ties())) {
@@ -157,6 +159,7 @@ void TrainingSession::set_weights(const Tensors& weights) {
 }
 
 Tensors TrainingSession::state() const {
+  const MappingScope outside = outside_of(state_->setup.context.limit);
   const State& s = *state_;
   const Tensors initializers = s.setup.layout.collect(s.variables.initializers, Layout::Kind::initializers);
   const Tensors optimizer = s.setup.layout.collect(s.variables.optimizer, Layout::Kind::optimizer);
@@ -170,6 +173,7 @@ Tensors TrainingSession::state() const {
 }
 
 void TrainingSession::set_state(const Tensors& state) {
+  const MappingScope outside = outside_of(state_->setup.context.limit);
   State& s = *state_;
   Tensors counters = state;
   Tensors initializers = take_section(counters, initializer_prefix);
@@ -199,11 +203,13 @@ void TrainingSession::set_state(const Tensors& state) {
 }
 
 Model TrainingSession::model() const {
+  const MappingScope outside = outside_of(state_->setup.context.limit);
   const TrainingSetup& setup = state_->setup;
   return setup.model.with(setup.layout.collect_everywhere(exported_initializers(setup, state_->variables)));
 }
 
 void TrainingSession::save(const std::filesystem::path& file) const {
+  const MappingScope outside = outside_of(state_->setup.context.limit);
   const TrainingSetup& setup = state_->setup;
   const Tensors whole =
       setup.layout.collect(exported_initializers(setup, state_->variables), Layout::Kind::initializers);

@@ -6,7 +6,7 @@
 namespace tenon {
 
 /// How far the training has come.
-struct Progress {
+struct StepCounts {
   int64_t steps_done = 0;
   int64_t batches_accumulated = 0;
   Mean accumulated_loss;       ///< weighed by batches or by targets
@@ -49,7 +49,7 @@ class TrainingSession::State {
   TrainingSetup setup;
   TrainingVariables variables;
   StepPrograms programs;
-  Progress progress;
+  StepCounts progress;
   CarriedValues training_values;
   CarriedValues validation_values;
 

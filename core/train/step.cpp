@@ -1,5 +1,6 @@
 #include "core/train/step.hpp"
 
+#include <cstring>
 #include <unordered_set>
 
 #include "core/compile/differentiate.hpp"
@@ -18,8 +19,6 @@ namespace tenon {
 using ir::Value;
 
 namespace {
-
-bool is_inference(Pass pass) { return pass == Pass::evaluate || pass == Pass::infer; }
 
 std::unordered_set<const Value*> updated_variables(const ir::Graph& graph) {
   std::unordered_set<const Value*> variables;
@@ -92,7 +91,9 @@ Value* StepBuilder::stop_if_asked(const Value& source_value, Value* value) {
   return emitter.emit_role("stop_gradient", {value});
 }
 
-StepProgram StepBuilder::build() {
+StepProgram StepBuilder::build(Thrift thrift) {
+  context.thrift = is_inference(pass_) ? Thrift::idle : thrift;
+  follow_priorities(*graph);
   switch (pass_) {
     case Pass::infer: fetched_.empty() ? add_source_outputs() : add_fetched_values(); break;
     case Pass::evaluate: evaluate(); break;
@@ -216,7 +217,13 @@ void StepBuilder::add_gradients(Values gradients) {
 }
 
 void set_to_zero(const Tensors& sums) {
-  for (const auto& [name, sum] : sums) sum.copy_from(Tensor::filled(sum.dtype(), sum.shape(), 0));
+  for (const auto& [name, sum] : sums) {
+    if (sum.device() == nullptr) {
+      std::memset(sum.raw(), 0, sum.bytes());
+    } else {
+      sum.copy_from(Tensor::filled(sum.dtype(), sum.shape(), 0));
+    }
+  }
 }
 
 double scalar_of(const Tensor& tensor) {
@@ -251,16 +258,24 @@ const StepProgram& StepPrograms::get(Pass pass, const Names& fetch, const Traini
     signature.first.insert(signature.first.end(), {static_cast<int>(target.dtype()), target.rank()});
   }
   if (const auto found = by_signature_.find(signature); found != by_signature_.end()) return found->second;
+  const MappingScope outside = outside_of(setup.context.limit);
   while (!by_signature_.contains(signature)) {
     StepBuilder builder(pass, fetch, setup, batch, variables);
     if (builder.lower_model()) {
-      by_signature_.emplace(signature, builder.build());
+      by_signature_.emplace(signature, builder.build(thrift_));
     } else {
       clear();  // earlier programs took the new variables for constants
     }
   }
   release_spare_memory();
   return by_signature_.at(signature);
+}
+
+bool StepPrograms::become_thriftier() {
+  if (thrift_ == Thrift::idle) return false;
+  thrift_ = static_cast<Thrift>(static_cast<int>(thrift_) + 1);
+  clear();
+  return true;
 }
 
 Tensors StepProgram::run(const Tensors& batch, uint64_t key) const {

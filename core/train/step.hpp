@@ -54,6 +54,8 @@ inline std::string next_value_name(const Carried& carried) { return "the next " 
 /// What a pass calls a value that the caller has asked for.
 inline std::string fetched_name(const std::string& name) { return "the fetched " + name; }
 
+inline bool is_inference(Pass pass) { return pass == Pass::evaluate || pass == Pass::infer; }
+
 inline bool applies_gradients(Pass pass) {
   return pass == Pass::update || pass == Pass::accumulate || pass == Pass::accumulated_update;
 }
@@ -93,10 +95,13 @@ class StepPrograms {
                          TrainingVariables& variables);
   /// Needed when a tensor joins the variables or leaves them.
   void clear() { by_signature_.clear(); }
+  /// Has the programs compiled anew, to need less of a memory limit. False if they already need the least.
+  bool become_thriftier();
 
  private:
   using Signature = std::pair<std::vector<int>, Names>;  // the pass and the types of the targets, and what it fetches
   std::map<Signature, StepProgram> by_signature_;
+  Thrift thrift_ = Thrift::gradients;
 };
 
 /// The nodes of a source graph that a loss on these values needs, and those with side effects.

@@ -13,7 +13,7 @@ class StepBuilder : Compilation {
 
   /// False if ops update initializers that were taken for constants; those are variables for the next attempt.
   bool lower_model();
-  StepProgram build();
+  StepProgram build(Thrift thrift);
 
  private:
   /// An input of the graph that the session feeds.

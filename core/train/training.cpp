@@ -28,10 +28,9 @@ void CarriedValues::advance(Tensors& results, const std::vector<Carried>& carrie
 }
 
 TrainingSession::State::State(const Model& source, const SessionOptions& options, const TrainingOptions& training)
-    : setup(source, options, training),
-      variables{setup.model.master_weights()},
-      threads_(setup.layout.replicas.threads(options)),
-      seed_(options.seed) {
+    : setup(source, options, training), threads_(setup.layout.replicas.threads(options)), seed_(options.seed) {
+  const MappingScope outside = outside_of(setup.context.limit);
+  variables.initializers = setup.model.master_weights();
   for (size_t g = 0; g < setup.recipe.groups.size(); ++g)
     variables.rates.push_back(Tensor::filled(DType::float64, {}, 0));
 }
@@ -49,13 +48,21 @@ SharedStep TrainingSession::State::share(const Batch& batch, Fetch& fetch) {
 
 Tensors TrainingSession::State::run(Fetch& fetch, Pass pass, const Tensors& batch, int64_t first_sample) {
   const ThreadScope scope(threads_);
-  const StepProgram& program = programs.get(pass, fetch.names, setup, batch, variables);
   uint64_t key = mix(mix(seed_, progress.steps_done), progress.batches_accumulated);
   if (first_sample != 0) key = mix(key, first_sample);
   const std::vector<Carried>& carried = setup.model.interface().carried;
   const bool carries = !carried.empty() && pass != Pass::infer;
   CarriedValues& series = pass == Pass::evaluate ? validation_values : training_values;
-  Tensors results = carries ? program.run(series.added_to(batch, carried), key) : program.run(batch, key);
+  const auto run_on = [&](const Tensors& feeds) {
+    while (true) {
+      try {
+        return programs.get(pass, fetch.names, setup, batch, variables).run(feeds, key);
+      } catch (const OverLimit&) {
+        if (is_inference(pass) || !programs.become_thriftier()) throw;
+      }
+    }
+  };
+  Tensors results = carries ? run_on(series.added_to(batch, carried)) : run_on(batch);
   if (carries && pass != Pass::gradients && pass != Pass::dry) series.advance(results, carried);
   for (const std::string& name : fetch.names) fetch.values[name] = results.at(fetched_name(name));
   return results;

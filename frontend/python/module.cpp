@@ -222,6 +222,8 @@ void bind_models(nb::module_& module) {
       .def("with_keywords",
            [](const SessionFile& self, const nb::dict& keywords) { return with_keywords(self.settings, keywords); })
       .def("load_model", [](const SessionFile& self) { return without_gil([&] { return self.load_model(); }); })
+      .def("load", [](const SessionFile& self,
+                      const Path& file) { return without_gil([&] { return load_model(file, self.options); }); })
       .def("devices", [](const SessionFile& self) { return list_devices(self.options); })
       .def_prop_ro("device", [](const SessionFile& self) { return self.options.device; });
 

@@ -1,6 +1,7 @@
 #include "tenon/session_file.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -16,8 +17,8 @@ namespace {
 
 using namespace keys;
 
-const Names top_keys = {"model",     "plugins",  "packs", "device", "fallback", "threads", "seed", "optimize",
-                        "precision", "replicas", "data",  "train",  "options",  "output",  "state"};
+const Names top_keys = {"model",     "plugins",  "packs", "device", "fallback", "threads", "seed",  "optimize",
+                        "precision", "replicas", "data",  "train",  "options",  "output",  "state", "memory_limit"};
 const Names train_keys = {"loss",           "optimizer",       "schedule",       "epochs",        "steps",
                           "accumulate",     "clip_grad_norm",  "init",           "freeze",        "trainable",
                           "metrics",        "checkpoint",      "validate_every", "recompute",     "best",
@@ -44,6 +45,22 @@ Setting as_map(const Setting& setting, const std::string& main_key) {
   return map;
 }
 
+/// "256MiB", "1.5 GB" or a number of bytes; 0 if absent.
+int64_t read_bytes(const Setting& setting) {
+  if (!setting) return 0;
+  static const std::map<std::string, double> units = {{"", 1},         {"b", 1},       {"kb", 1e3},     {"mb", 1e6},
+                                                      {"gb", 1e9},     {"tb", 1e12},   {"kib", 0x1p10}, {"mib", 0x1p20},
+                                                      {"gib", 0x1p30}, {"tib", 0x1p40}};
+  const std::string given = lowercase(setting.as_string());
+  double number = 0;
+  const std::string rest = std::from_chars(given.data(), given.data() + given.size(), number).ptr;
+  const auto unit = units.find(rest.starts_with(' ') ? rest.substr(1) : rest);
+  const double bytes = unit != units.end() ? number * unit->second : 0;
+  const bool is_size = bytes >= 1 && bytes < 0x1p62;
+  if (!is_size) setting.refuse(text("is '", setting.text, "'; expected a size such as 512MiB or 2GiB"));
+  return static_cast<int64_t>(bytes);
+}
+
 SessionOptions read_options(const Setting& tree) {
   SessionOptions options;
   for (const Setting& folder : tree["plugins"].as_list()) options.plugins.push_back(read_path(folder));
@@ -57,6 +74,7 @@ SessionOptions read_options(const Setting& tree) {
   options.pack_options = tree["options"];
   options.packs = tree["packs"];
   options.state = tree["state"];
+  options.memory_limit = read_bytes(tree["memory_limit"]);
   options.mixed_precision = read_choice(tree["precision"], {"fp32", "bf16"}) != 0;
   return options;
 }
@@ -204,7 +222,7 @@ SessionFile SessionFile::load(const fs::path& file, const std::vector<std::strin
 
 Model SessionFile::load_model() const {
   if (model.empty()) settings.refuse("the key 'model' is missing");
-  return Model::load(model);
+  return tenon::load_model(model, options);
 }
 
 bool is_session_file(const fs::path& file) { return contains({".yaml", ".yml"}, lowercase(file.extension().string())); }

@@ -37,7 +37,7 @@ Setting& entry_of(Setting& map, const std::string& key, Setting otherwise) {
 }
 
 InferenceSession open_decoder(const std::filesystem::path& file, SessionOptions options) {
-  const Model model = Model::load(file);
+  const Model model = load_model(file, options);
   within([&] { return file.string(); }, [&] { check_inputs(inputs_of(model)); });
   if (std::ranges::count(nodes_of(model), "GroupQueryAttention", &NodeOutline::op) > 0) {
     entry_of(entry_of(options.pack_options, "microsoft", {}), "full_caches", true);

@@ -25,6 +25,7 @@ struct SessionOptions {
   Setting pack_options;          ///< {pack: {option: value}}
   Setting packs;                 ///< {pack: {version: "1.2", ops: [those for which it comes first]}}
   Setting state;                 ///< {input: the output that feeds it in the next call}
+  int64_t memory_limit = 0;      ///< in bytes, on the device, or on the CPU outside mapped files; 0 is none
 };
 
 namespace running {
@@ -87,6 +88,9 @@ class InferenceSession {
  private:
   std::shared_ptr<running::Inference> inference_;
 };
+
+/// Model::load, except that weights which cannot stay in the model's file are kept outside the options' memory limit.
+Model load_model(const std::filesystem::path& file, const SessionOptions& options);
 
 /// The forward and backward graph: after the model's own, it has an input `Y.grad` for each of `of`, and an output
 /// `X.grad` for each of `wrt`, which may be any float value. Where the model has such a name, it is `X.grad2`.

@@ -73,7 +73,7 @@ def _load(model: ModelSource, keywords: Mapping[str, Any]) -> tuple[_native.Mode
         return settings.load_model(), settings
     settings = _native.Settings().with_keywords(_as_text(keywords))
     if isinstance(model, str | os.PathLike):
-        return _native.Model.load(model), settings
+        return settings.load(model), settings
     if isinstance(model, bytes | bytearray | memoryview):
         return _native.Model.from_bytes(bytes(model)), settings
     if isinstance(model, Buildable):
