@@ -83,6 +83,7 @@ std::vector<std::string> fit_data(Training& self, const SessionFile& settings, n
     const nb::gil_scoped_acquire acquire;
     is_enough |= nb::cast<bool>(on_record(line));
   };
+  options.on_learned = [&](const std::string& json) { self.learned = json; };
   options.should_finish = [&] { return is_enough; };
   Signals signals;
   options.should_stop = [&] { return signals.have_raised(); };
@@ -91,9 +92,10 @@ std::vector<std::string> fit_data(Training& self, const SessionFile& settings, n
   return records;
 }
 
-auto evaluate_data(Training& self, const SessionFile& settings, nb::handle given) {
+auto evaluate_data(Training& self, SessionFile settings, nb::handle given) {
   const GivenData data(self, given);
   return self.locked([&] {
+    settings.data.learned = self.learned;
     return data.stream ? evaluate_batches(self.session, settings, data.stream)
                        : evaluate(self.session, settings, data.samples);
   });

@@ -43,6 +43,7 @@ class Training {
 
   TrainingSession session;
   Stepper stepper;
+  std::string learned;  ///< from the last table that it was fitted to
 
  private:
   std::recursive_mutex mutex_;  ///< a signal handler may use the session inside fit()

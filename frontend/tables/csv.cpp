@@ -89,7 +89,8 @@ struct Heading {
   char delimiter = ',';
   int64_t line = 1;
   size_t end = 0;
-  size_t found = 0;  ///< how many of the columns it has
+  size_t found = 0;      ///< how many of the columns it has
+  size_t mentioned = 0;  ///< how many its only cell holds, as under a wrong delimiter
 };
 
 class CsvShard : public TextShard {
@@ -117,12 +118,18 @@ class CsvShard : public TextShard {
     for (const std::string& cell : heading.cells) heading.keys.push_back(column_key(cell));
     Strings sorted = heading.keys;
     std::ranges::sort(sorted);
-    for (const std::string& key : keys_) heading.found += std::ranges::binary_search(sorted, key) ? 1 : 0;
+    const std::string whole = heading.keys.size() == 1 ? heading.keys[0] : "";
+    for (const std::string& key : keys_) {
+      heading.found += std::ranges::binary_search(sorted, key) ? 1 : 0;
+      heading.mentioned += whole.find(key) != std::string::npos ? 1 : 0;
+    }
     return heading;
   }
 
   size_t read_header(std::string_view chars) override {
-    const auto merit = [](const Heading& of) { return std::pair(of.found, of.cells.size()); };
+    const auto merit = [&](const Heading& of) {
+      return std::tuple(of.found, of.mentioned == keys_.size(), of.cells.size());
+    };
     size_t offset = 0;
     for (int64_t line = 1; offset < chars.size() && line <= most_lines_above_header; ++line) {
       const auto place = [&] { return text(path.string(), ":", line); };

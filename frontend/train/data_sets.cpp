@@ -120,6 +120,7 @@ Batches open_validation(const TrainingSession& session, const SessionFile& setti
 }
 
 tables::Learned saved_lessons(const SessionFile& settings) {
+  if (!settings.data.learned.empty()) return tables::parse_learned(settings.data.learned);
   const std::filesystem::path file = settings.output / run_file::learned;
   std::error_code absent;
   if (settings.data.arrays.empty() || settings.output.empty() || !std::filesystem::exists(file, absent)) return {};

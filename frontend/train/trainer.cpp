@@ -101,6 +101,7 @@ class Loop {
     }
     if (writes_) open_folder();
     if (folder_) open_records();
+    if (options.on_learned && !feeds_.learned.empty()) options.on_learned(tables::to_json(feeds_.learned));
   }
 
   FitEnd run() {

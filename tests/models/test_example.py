@@ -58,6 +58,14 @@ def test_the_shapes_are_told_apart(tmp_path):
     assert last_record(tmp_path / "runs/shapes")["val_accuracy"] >= 0.9
 
 
+@pytest.mark.unsanitized("as the test above")
+def test_lora_teaches_the_tiny_model_to_answer(tmp_path):
+    cli("train", ROOT / "configs/capitals.yaml", cwd=tmp_path)
+    ask = ["generate", ROOT / "configs/capitals", "--prompt", "What is the capital of Peru?"]
+    assert cli(*ask, "--adapter", tmp_path / "runs/capitals/adapter").stdout.split() == ["It", "is", "Lima", "."]
+    assert "It is" not in cli(*ask).stdout
+
+
 def test_the_graph_network_finds_the_communities(tmp_path):
     cli("train", ROOT / "configs/graph_gcn.yaml", cwd=tmp_path)
     assert last_record(tmp_path / "runs/graph_gcn")["val_accuracy"] >= 0.9

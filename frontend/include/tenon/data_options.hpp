@@ -65,6 +65,7 @@ struct DataOptions {
   char delimiter = 0;  ///< 0: the one under which a row has the named columns
   char decimal = '.';
   bool bucket = false;
+  std::string learned;  ///< no key: the text of a learned.json, in place of that in the output folder
 };
 
 }  // namespace tenon

@@ -38,6 +38,8 @@ struct FitOptions {
   /// In place of samples.
   BatchStream train_batches;
   BatchStream validation_batches;
+  /// Is given what was learned from a table, for the DataOptions of a later evaluate().
+  std::function<void(const std::string&)> on_learned;
 };
 
 enum class FitEnd { finished, stopped_early, interrupted };

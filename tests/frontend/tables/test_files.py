@@ -46,6 +46,7 @@ def test_the_same_table_in_another_form(echo, name):
 
 def test_decimal_commas_and_other_delimiters_take_a_key(echo):
     table = write(echo, "t.csv", "x|y|kind\n1,5|-2|cat\n")
+    assert "set data.delimiter" in echo.error(table)
     assert "t.csv:2: column 'x': '1,5' has a ','; if that is the decimal" in echo.error(table, "data.delimiter=|")
     assert echo.arrays(table, "data.delimiter=|", "data.decimal=,")["x"].tolist() == [[1.5, -2]]
     assert "'1.5' has a '.'" in echo.error(write(echo, "t.csv", CLEAN), "data.decimal=,")

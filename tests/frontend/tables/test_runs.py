@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import tenon
 from support import assert_close, random
 from support.tables import TableProject, read_csv, write_csv
 from support.training import CROSS_ENTROPY, LINEAR, cut, reference, reference_sgd, weights_of
@@ -141,6 +142,18 @@ def test_a_resumed_run_keeps_what_it_learned(classifier):
         (classifier.folder / "out.1/learned.json").read_text()
         == learned
         != (classifier.output / "learned.json").read_text()
+    )
+
+
+def test_pythons_fit_takes_tables(classifier):
+    classifier("train")
+    trainer = tenon.TrainingSession(classifier.folder / "model.onnx", loss=CROSS_ENTROPY, optimizer=SGD, arrays=ARRAYS)
+    tables = classifier.folder / "train.csv", [classifier.folder / "test.csv"]
+    history = trainer.fit(*tables, batch_size=4, shuffle=False, progress=False)
+    assert (
+        history[-1]["val_loss"]
+        == classifier.logged("val_loss")[-1]
+        == trainer.evaluate(tables[1], batch_size=4)["val_loss"]
     )
 
 

@@ -1,10 +1,13 @@
 """Text as tokens beside `tokenizers`, and the inputs that follow from them."""
 
+import json
+
 import numpy as np
 import pytest
 import tokenizers
 from tokenizers import models, pre_tokenizers, processors
 
+from support import random
 from support.tables import Echo, TableProject, write_csv
 
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", *"abcdefgh"]
@@ -60,3 +63,22 @@ def test_buckets_pad_less_and_keep_every_sample(tmp_path):
     padded, real = tokens("data.bucket=true")
     assert real.sum(axis=1).tolist() == [total, total] and padded[0].sum() < 1.1 * total
     assert padded[0].tolist() != padded[1].tolist() and padded[0, :32].tolist() != sorted(padded[0, :32])
+
+
+def test_a_prompt_is_read_but_not_scored(tmp_path):
+    pairs = [("a b c", "d e"), ("f", "g h a b"), ("", "c")]
+    (tmp_path / "t.jsonl").write_text("".join(json.dumps({"q": q, "text": a}) + "\n" for q, a in pairs))
+    text = """g (int64[N, T] input_ids, float[N, 2, P, 4] "past_key_values.0.key") => (float[N, T, 12] logits) {
+        rows = Gather(table, input_ids) past = ReduceSum<keepdims = 0>("past_key_values.0.key") logits = Add(rows, past)
+    }"""
+    data = {"train": "t.jsonl", "arrays": {"input_ids": RECIPE | {"prompt_column": "q"}}, "batch_size": 3}
+    loss = {"type": "next_token", "output": "logits", "target": "input_ids", "mask": "attention_mask"}
+    table = random(12, 12)
+    project = TableProject(tmp_path, text, data, {"loss": loss, "optimizer": "sgd"}, table=table)
+    project("train")
+    surprise = np.log(np.exp(table).sum(axis=1, keepdims=True)) - table
+    terms = []
+    for prompt, answer in pairs:
+        ids = [WORDS.index(word) for word in ["[CLS]", *prompt.split(), *answer.split(), "[SEP]"]]
+        terms += [surprise[ids[i - 1], ids[i]] for i in range(1 + len(prompt.split()), len(ids))]
+    assert project.logged("loss") == pytest.approx([np.mean(terms)], 1e-5)
