@@ -12,7 +12,7 @@ pkg_check_modules(table_codecs REQUIRED libturbojpeg libpng16 sndfile soxr)
 # Little arithmetic happens here, so a quick build is worth more than the optimizer.
 string(REPLACE "-O2" "-O1" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
-file(GLOB sources CONFIGURE_DEPENDS data/*.cpp tables/*.cpp text/*.cpp train/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS data/*.cpp tables/*.cpp text/*.cpp train/*.cpp tuning/*.cpp)
 add_library(tenon_frontend SHARED ${sources})
 compile_by_folder(tenon_frontend)
 add_library(Tenon::frontend ALIAS tenon_frontend)

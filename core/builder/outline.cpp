@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "core/graph/graph.hpp"
+#include "core/onnx/importers.hpp"
 
 namespace tenon {
 namespace {
@@ -32,9 +32,32 @@ void forget_declarations_after(const ir::Value* changed, ir::Graph& graph) {
 std::vector<NodeOutline> nodes_of(const Model& model) {
   std::vector<NodeOutline> nodes;
   for (const ir::Node* node : model.ir().graph->nodes) {
-    nodes.push_back({node->op_type, value_names(node->inputs), value_names(node->outputs)});
+    NodeOutline outline{node->op_type, value_names(node->inputs), value_names(node->outputs), node->name};
+    for (const ir::Attribute& attribute : node->attributes) {
+      if (attribute.type == TENON_ATTRIBUTE_INT) outline.integers[attribute.name] = attribute.ints[0];
+      if (attribute.type == TENON_ATTRIBUTE_FLOAT) outline.reals[attribute.name] = attribute.floats[0];
+    }
+    nodes.push_back(std::move(outline));
   }
   return nodes;
+}
+
+Tensors initializer_data(const Model& model) {
+  Tensors data;
+  for (const ir::Value* initializer : model.ir().graph->initializers) data[initializer->name] = initializer->type;
+  return data;
+}
+
+std::vector<std::string> output_names(const Model& model) {
+  std::vector<std::string> names;
+  for (const ir::Output& output : model.ir().graph->outputs) names.push_back(output.name);
+  return names;
+}
+
+std::map<std::string, std::vector<std::string>> aliases_of(const Model& model, const SessionOptions& options) {
+  const std::shared_ptr<ir::Graph> graph = ir::clone(*model.ir().graph);
+  apply_import_rules(*graph, *Registry::discover(options.plugins, options.packs));
+  return std::move(graph->aliases);
 }
 
 Model with_part_before(const Model& model, size_t reader, const Model& part) {

@@ -1,7 +1,7 @@
 // From a graph, source or lowered, to an ONNX file.
 #include "core/onnx/write.hpp"
 
-#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/wire_format_lite.h>
 
 #include <deque>
 #include <unordered_set>
@@ -22,20 +22,22 @@ constexpr size_t most_inline_bytes = size_t{1900} << 20;  // protobuf stops at 2
 constexpr size_t least_external_bytes = 1024;             // other runtimes need shapes and axes inline
 constexpr size_t external_alignment = 4096;
 
+constexpr const char* too_large = "the model is over protobuf's limit of 2 GB; save it to a file";
+
+/// What precedes so many bytes of a field.
+std::string field_header(int number, size_t bytes) {
+  using google::protobuf::internal::WireFormatLite;
+  using google::protobuf::io::CodedOutputStream;
+  uint8_t header[16];
+  uint8_t* end = WireFormatLite::WriteTagToArray(number, WireFormatLite::WIRETYPE_LENGTH_DELIMITED, header);
+  return {header, CodedOutputStream::WriteVarint64ToArray(bytes, end)};
+}
+
 /// The content of a file of external data.
 struct DataFile {
   std::vector<std::string_view> parts;
   size_t bytes = 0;
 };
-
-/// What comes before the content of a string or message field.
-std::string field_header(int number, size_t length) {
-  using Stream = google::protobuf::io::CodedOutputStream;
-  constexpr uint32_t length_delimited = 2;
-  uint8_t header[16];
-  uint8_t* end = Stream::WriteVarint64ToArray(length, Stream::WriteTagToArray(number << 3 | length_delimited, header));
-  return {header, end};
-}
 
 class Writer {
  public:
@@ -60,30 +62,32 @@ class Writer {
       if (taken_.insert(output.name).second) names_.emplace(output.value, output.name);
     }
     write_graph(*model.graph, *proto.mutable_graph(), true);
-    require(proto.ByteSizeLong() <= INT_MAX, "the model is over protobuf's limit of 2 GB; save it to a file");
+    require(proto.ByteSizeLong() <= INT_MAX, too_large);
     return proto;
   }
 
-  /// The serialized model, in parts that live as long as the writer and the model. The weights are not copied.
-  std::vector<std::string_view> serialize(const ir::Model& model) {
-    borrows_weights_ = true;
+  /// The binary form, in parts that last as long as this and the model. The weights are not copied.
+  std::vector<std::string_view> encode(const ir::Model& model) {
+    main_graph_ = model.graph.get();
     onnx::ModelProto proto = write(model);
-    const std::unique_ptr<onnx::GraphProto> graph(proto.release_graph());
-    google::protobuf::RepeatedPtrField<onnx::TensorProto> initializers;
-    initializers.Swap(graph->mutable_initializer());
-    std::vector<std::string_view> parts = {"", storage_.emplace_back(graph->SerializeAsString())};
-    for (const onnx::TensorProto& initializer : initializers) {
-      std::string head = initializer.SerializeAsString();
-      const std::string_view data = borrowed_[initializer.name()];
-      if (!data.empty()) head += field_header(onnx::TensorProto::kRawDataFieldNumber, data.size());
-      head.insert(0, field_header(onnx::GraphProto::kInitializerFieldNumber, head.size() + data.size()));
-      parts.insert(parts.end(), {storage_.emplace_back(std::move(head)), data});
+    onnx::GraphProto graph = std::move(*proto.mutable_graph());
+    proto.clear_graph();
+    const auto tensors = std::move(*graph.mutable_initializer());
+    graph.clear_initializer();
+    std::vector<std::string_view> parts = {storage_.emplace_back(graph.SerializeAsString())};
+    for (const onnx::TensorProto& tensor : tensors) {
+      std::string fields = tensor.SerializeAsString();
+      const auto left_out = left_out_.find(tensor.name());
+      const std::string_view data = left_out != left_out_.end() ? left_out->second : "";
+      if (left_out != left_out_.end()) fields += field_header(onnx::TensorProto::kRawDataFieldNumber, data.size());
+      const std::string header = field_header(onnx::GraphProto::kInitializerFieldNumber, fields.size() + data.size());
+      parts.insert(parts.end(), {storage_.emplace_back(header + fields), data});
     }
-    size_t length = 0;
-    for (const std::string_view part : parts) length += part.size();
-    parts[0] =
-        storage_.emplace_back(proto.SerializeAsString() + field_header(onnx::ModelProto::kGraphFieldNumber, length));
-    require(parts[0].size() + length <= INT_MAX, "the model is over protobuf's limit of 2 GB");
+    size_t bytes = 0;
+    for (const std::string_view part : parts) bytes += part.size();
+    const std::string start = proto.SerializeAsString() + field_header(onnx::ModelProto::kGraphFieldNumber, bytes);
+    require(start.size() + bytes <= INT_MAX, too_large);
+    parts.insert(parts.begin(), storage_.emplace_back(start));
     return parts;
   }
 
@@ -108,8 +112,7 @@ class Writer {
     proto.set_name(graph.name.empty() ? "graph" : graph.name);
     std::unordered_set<const Value*> stored;
     const auto store = [&](const Value* value) {
-      if (value != nullptr && value->is_constant() && stored.insert(value).second)
-        write_initializer(*value, proto, is_main);
+      if (value != nullptr && value->is_constant() && stored.insert(value).second) write_initializer(*value, proto);
     };
     std::unordered_set<std::string> declared;
     const auto declare = [&](const std::string& own_name, const std::string& name, const Value& value, auto* info) {
@@ -163,17 +166,17 @@ class Writer {
     proto.set_name(name);
   }
 
-  void write_initializer(const Value& value, onnx::GraphProto& graph, bool is_main) {
+  void write_initializer(const Value& value, onnx::GraphProto& graph) {
     onnx::TensorProto& proto = *graph.add_initializer();
     proto.set_name(name_of(&value));
     const bool is_placed = placed_.contains(proto.name());
     const bool stays_inside = !is_placed && (data_file_.empty() || value.type.bytes() < least_external_bytes);
-    const bool is_borrowed = borrows_weights_ && is_main && value.type.count() > 0;
-    if ((stays_inside && !is_borrowed) || value.type.dtype() == DType::string) return write_inline(value.type, proto);
+    if (value.type.dtype() == DType::string || (stays_inside && value.graph != main_graph_))
+      return write_inline(value.type, proto);
     describe_tensor(value.type, proto);
     const std::string_view bytes = raw_bytes(value.type, storage_.emplace_back());
     if (stays_inside) {
-      borrowed_[proto.name()] = bytes;
+      left_out_[proto.name()] = bytes;
       return;
     }
 
@@ -246,9 +249,9 @@ class Writer {
   std::unordered_set<std::string> node_names_;
   int64_t suffix_ = 0;
   std::map<std::string, DataFile> files_;
-  bool borrows_weights_ = false;
-  std::unordered_map<std::string, std::string_view> borrowed_;  // the raw data that initializers were left without
   std::deque<std::string> storage_;
+  const Graph* main_graph_ = nullptr;                 // if encode() adds its initializers' elements
+  std::map<std::string, std::string_view> left_out_;  // those elements
 };
 
 size_t constant_bytes(const Graph& graph) {
@@ -268,10 +271,8 @@ void save_model(const ir::Model& model, const std::filesystem::path& file,
           "': Tenon only reads ONNX's text syntax; use .onnx or .textproto");
   const bool needs_data_file = model.has_external_data || constant_bytes(*model.graph) > most_inline_bytes;
   Writer writer(needs_data_file ? file.filename().string() + ".data" : "", external);
-  const bool is_text = extension == ".textproto";
-  const std::string printed = is_text ? print_protobuf_text(writer.write(model)) : "";
-  const std::vector<std::string_view> parts =
-      is_text ? std::vector<std::string_view>{printed} : writer.serialize(model);
+  const std::string as_text = extension == ".textproto" ? print_protobuf_text(writer.write(model)) : "";
+  const auto parts = as_text.empty() ? writer.encode(model) : std::vector<std::string_view>{as_text};
   require(!writer.data_files().contains(file.filename().string()), "'", file.string(),
           "' cannot hold both the model and its external weights");
   for (const auto& [location, data] : writer.data_files()) write_atomically(file.parent_path() / location, data.parts);
@@ -300,7 +301,13 @@ void write_metadata(ir::Model& model, const std::string& key, const std::string&
   model.other_fields = proto.SerializeAsString();
 }
 
-std::string Model::to_bytes() const { return Writer().write(*model_).SerializeAsString(); }
+std::string Model::to_bytes() const {
+  Writer writer;
+  std::string bytes;
+  for (const std::string_view part : writer.encode(*model_)) bytes += part;
+  return bytes;
+}
+
 void Model::save(const std::filesystem::path& file) const { save_model(*model_, file, {}); }
 
 }  // namespace tenon

@@ -9,6 +9,7 @@
 #include <system_error>
 
 #include "core/support/sanitizer.hpp"
+#include "core/support/weight_file.hpp"
 #include "tenon/sdk/error.hpp"
 
 namespace tenon {
@@ -30,12 +31,16 @@ struct Descriptor {
 };
 
 void write_parts(const Descriptor& to, std::span<const std::string_view> parts, const std::filesystem::path& file) {
+  // By pieces, so that weights which lie in a mapped file are never in memory all at once.
+  constexpr size_t piece = size_t{8} << 20;
   check(to.number >= 0, "write", file);
   for (std::string_view rest : parts) {
     while (!rest.empty()) {
-      const ssize_t written = write(to.number, rest.data(), rest.size());
+      const ssize_t written = write(to.number, rest.data(), std::min(rest.size(), piece));
       check(written >= 0 || errno == EINTR, "write", file);
-      if (written > 0) rest.remove_prefix(written);
+      if (written <= 0) continue;
+      release_pages(rest.data(), written);
+      rest.remove_prefix(written);
     }
   }
 }

@@ -1,5 +1,7 @@
 #include "core/train/recipe.hpp"
 
+#include <cmath>
+
 #include "core/session/compilation.hpp"
 #include "tenon/support/text.hpp"
 
@@ -28,6 +30,11 @@ std::vector<std::string> keys_of(const OpEntry& op, std::vector<std::string> key
   return keys;
 }
 
+std::vector<std::string> keys_of_measure(const OpEntry& op, std::vector<std::string> keys) {
+  for (const Parameter& input : op.inputs) keys.push_back(input.name);
+  return keys_of(op, std::move(keys));
+}
+
 Measure read_measure(const OpEntry& op, std::string name, const Setting& loss) {
   Measure measure{std::move(name), &op};
   for (const Parameter& input : op.inputs) {
@@ -41,18 +48,52 @@ Measure read_measure(const OpEntry& op, std::string name, const Setting& loss) {
 }
 
 Measure read_loss(const Setting& loss, const Registry& registry) {
-  require(static_cast<bool>(loss), "train.loss is missing");
   if (!loss["type"]) {
     if (loss["target"]) loss.refuse("the key 'type' is missing; a loss with a target needs it");
-    loss.allow_only({"type", "output"});
+    loss.allow_only({"type", "output", "factor"});
     if (!loss["output"]) loss.refuse("give a 'type', or an 'output' that the model computes as its loss");
     return {"loss", nullptr, {loss["output"].as_string()}};
   }
   const OpEntry& op = find_role(registry, "loss", loss["type"]);
-  std::vector<std::string> keys = {"type"};
-  for (const Parameter& input : op.inputs) keys.push_back(input.name);
-  loss.allow_only(keys_of(op, keys));
+  loss.allow_only(keys_of_measure(op, {"type", "factor"}));
   return read_measure(op, "loss", loss);
+}
+
+/// One setting, or those of a list.
+std::vector<Setting> one_or_more(const Setting& given) {
+  return given.kind == Setting::Kind::map ? std::vector{given} : given.as_list();
+}
+
+/// The metric's keys, and those that it lacks from the first term with its output, whose type becomes its `loss`.
+Setting with_keys_of_loss(Setting metric, const std::vector<Setting>& terms) {
+  const auto term = std::ranges::find_if(terms, [&](const Setting& each) {
+    return each["type"] && (!metric["output"] || each["output"].text == metric["output"].text);
+  });
+  for (Setting entry : term != terms.end() ? term->entries() : std::vector<Setting>()) {
+    if (entry.key == "type") {
+      entry.key = "loss";
+      entry.text = lowercase(entry.text);
+    }
+    if (entry.key != "reduction" && !metric[entry.key]) metric.items.push_back(std::move(entry));
+  }
+  return metric;
+}
+
+Measure read_metric(const Setting& given, const std::vector<Setting>& terms, const Registry& registry) {
+  Setting own = given.kind == Setting::Kind::scalar ? Setting::map({{"type", given}}) : given;
+  own.where = given.where;
+  if (!own["type"]) own.refuse("the key 'type' is missing");
+  const std::string type = lowercase(own["type"].as_string());
+  const OpEntry& op = find_role(registry, "metric", own["type"]);
+  own.allow_only(keys_of_measure(op, {"type", "name"}));
+  const Setting all = with_keys_of_loss(own, terms);
+  Measure metric = read_measure(op, own["name"] ? lowercase(own["name"].as_string()) : type, all);
+  metric.lower_is_better = registry.role("minimized_metric:" + type) == &op;
+  metric.result_op = registry.role("metric_of_rows:" + type);
+  metric.joins_rows = metric.result_op != nullptr;
+  if (!metric.joins_rows) metric.result_op = registry.role("metric_of_sums:" + type);
+  if (metric.result_op != nullptr) read_attributes(*metric.result_op, all, metric.result_attributes);
+  return metric;
 }
 
 WeightGroup read_group(const OpEntry& op, const Setting& given, WeightGroup group) {
@@ -64,10 +105,21 @@ WeightGroup read_group(const OpEntry& op, const Setting& given, WeightGroup grou
 
 }  // namespace
 
-Recipe::Recipe(const TrainingOptions& options, const Registry& registry) : loss(read_loss(options.loss, registry)) {
-  for (const Setting& name : options.metrics.as_list()) {
-    Measure metric = read_measure(find_role(registry, "metric", name), lowercase(name.text), options.loss);
-    metric.lower_is_better = registry.role("minimized_metric:" + metric.name) == metric.op;
+Recipe::Recipe(const TrainingOptions& options, const Registry& registry) {
+  const std::vector<Setting> terms = one_or_more(options.loss);
+  require(!terms.empty(), "train.loss is missing");
+  for (const Setting& term : terms) {
+    losses.push_back(read_loss(term, registry));
+    if (term["factor"]) losses.back().factor = term["factor"].as_real();
+    if (!std::isfinite(losses.back().factor)) term["factor"].refuse("must be finite");
+  }
+  for (const Setting& given : one_or_more(options.metrics)) {
+    Measure metric = read_metric(given, terms, registry);
+    const auto namesake = std::ranges::find(metrics, metric.name, &Measure::name);
+    if (namesake != metrics.end() && given.kind == Setting::Kind::scalar && namesake->operands == metric.operands)
+      continue;
+    if (namesake != metrics.end() || metric.name == "loss")
+      given.refuse("the name '" + metric.name + "' is taken; give this metric another 'name'");
     metrics.push_back(std::move(metric));
   }
   if (options.accumulate_by) {
@@ -76,7 +128,7 @@ Recipe::Recipe(const TrainingOptions& options, const Registry& registry) : loss(
     accumulates_by_targets = unit == "targets";
     if (!accumulates_by_targets && unit != "batches")
       given.refuse("'" + given.text + "' is not known" + suggest(unit, {"batches", "targets"}));
-    if (accumulates_by_targets && loss.op == nullptr)
+    if (accumulates_by_targets && std::ranges::count(losses, nullptr, &Measure::op) > 0)
       given.refuse("a loss that the model computes does not tell its number of targets; give the loss a 'type'");
   }
   if (options.clip_grad_norm) {
@@ -87,6 +139,24 @@ Recipe::Recipe(const TrainingOptions& options, const Registry& registry) : loss(
   if (!options.optimizer) return;  // such a session evaluates, and gives gradients
   shards_optimizer = options.shard_optimizer && options.shard_optimizer.as_boolean();
   read_optimizer(options.optimizer, registry);
+}
+
+std::vector<Measure> Recipe::measures() const {
+  std::vector<Measure> all = losses;
+  all.insert(all.end(), metrics.begin(), metrics.end());
+  return all;
+}
+
+std::vector<std::string> Recipe::operands(bool of_metrics_too) const {
+  std::vector<std::string> names;
+  const auto add = [&](const Measure& measure) {
+    for (const std::string& name : measure.operands) {
+      if (!name.empty() && std::ranges::count(names, name) == 0) names.push_back(name);
+    }
+  };
+  std::ranges::for_each(losses, add);
+  if (of_metrics_too) std::ranges::for_each(metrics, add);
+  return names;
 }
 
 void Recipe::read_optimizer(const Setting& settings, const Registry& registry) {

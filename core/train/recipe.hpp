@@ -11,13 +11,18 @@
 
 namespace tenon {
 
-/// A loss or a metric.
+/// A term of the loss, or a metric.
 struct Measure {
   std::string name;
   const OpEntry* op = nullptr;        ///< null for a loss that the model computes itself
   std::vector<std::string> operands;  ///< the model's value, and then arrays of the batch; "" is absent
   std::vector<ir::Attribute> attributes;
+  double factor = 1;  ///< of a term
+
   bool lower_is_better = true;
+  const OpEntry* result_op = nullptr;  ///< for a metric that is no mean
+  std::vector<ir::Attribute> result_attributes;
+  bool joins_rows = false;  ///< that op gets the batches' arrays one after another, and not their sum
 };
 
 /// The optimizer's settings for some of the weights.
@@ -32,8 +37,12 @@ struct Recipe {
   void read_optimizer(const Setting& settings, const Registry& registry);
   /// Whether both optimizers give the same graphs.
   bool differs_only_in_rates(const Recipe& other) const;
+  /// The loss's terms, and then the metrics.
+  std::vector<Measure> measures() const;
+  /// The names that the terms read, each once.
+  std::vector<std::string> operands(bool of_metrics_too) const;
 
-  Measure loss;
+  std::vector<Measure> losses;
   std::vector<Measure> metrics;
   const OpEntry* optimizer = nullptr;
   std::vector<WeightGroup> groups;  ///< the first has no pattern; of the others, the last that matches applies

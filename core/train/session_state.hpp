@@ -52,6 +52,8 @@ class TrainingSession::State {
   StepCounts progress;
   CarriedValues training_values;
   CarriedValues validation_values;
+  Tallies validation_tallies;
+  bool is_validating = false;
 
  private:
   int threads_;

@@ -30,6 +30,12 @@ Part to_run(Part part) { return part.count > 0 ? part : Part{0, 1}; }
 
 double take_number(Tensors& results, const std::string& name) { return scalar_of(results.extract(name).mapped()); }
 
+Tensors from_all_replicas(Tensors own, const Replicas& replicas) {
+  if (!replicas.leads()) replicas.send(0, own);
+  for (int rank = 1; rank < replicas.count() && replicas.leads(); ++rank) own.merge(replicas.receive(rank));
+  return replicas.broadcast(own);
+}
+
 }  // namespace
 
 std::set<int64_t> part_sizes(int64_t samples, const Layout& layout, const Stage* stage) {
@@ -75,9 +81,8 @@ SharedStep::SharedStep(const TrainingSetup& setup, TrainingVariables& variables,
 Tensors SharedStep::run_part(Pass pass, size_t index, Tensors received) {
   // A loss op weighs its own samples. A loss that the model reduces itself is taken for a mean over them.
   const auto count = static_cast<double>(parts_[index].count);
-  const bool weighs_samples = setup_.recipe.loss.op != nullptr;
-  *variables_.share.data<double>() =
-      weighs_samples ? std::min(count, 1.0) : count / static_cast<double>(batch_.samples);
+  *variables_.share.data<double>() = std::min(count, 1.0);
+  *variables_.share_of_samples.data<double>() = count / static_cast<double>(batch_.samples);
   const Part part = to_run(parts_[index]);
   received.merge(batch_.take(part.first, part.count));
   return run_(pass, received, part.first);
@@ -160,23 +165,32 @@ Tensors SharedStep::gradients() {
   return setup_.layout.collect_everywhere(run_part(Pass::gradients, 0));
 }
 
-std::map<std::string, Mean> SharedStep::evaluate() {
-  const Recipe& recipe = setup_.recipe;
-  std::vector<double> numbers(2 * (1 + recipe.metrics.size()));
-  for (size_t i = 0; i < parts_.size(); ++i) {
-    Tensors results = run_part(Pass::evaluate, i, receive_from_stage(-1));
+Tallies SharedStep::evaluate() {
+  const std::vector<Measure> measures = setup_.recipe.measures();
+  std::vector<double> numbers(2 * measures.size());
+  Tensors arrays;  // by "<measure>/<replica>/<part>"
+  for (size_t part = 0; part < parts_.size(); ++part) {
+    Tensors results = run_part(Pass::evaluate, part, receive_from_stage(-1));
     post_to_stage(+1, results);
-    if (setup_.model.stage() != nullptr && !setup_.model.stage()->is_last) continue;
-    for (size_t k = 0; k < numbers.size(); ++k) {
-      numbers[k] += scalar_of(variables_.share) * take_number(results, to_text(k));
+    const bool is_scored = setup_.model.stage() == nullptr || setup_.model.stage()->is_last;
+    for (size_t k = 0; k < numbers.size() && is_scored && parts_[part].count > 0; ++k) {
+      const Measure& measure = measures[k / 2];
+      if (k % 2 == 0 && measure.result_op != nullptr) {
+        arrays[text(k / 2, "/", setup_.layout.replicas.rank(), "/", part)] =
+            results.at(to_text(k)).converted(DType::float64);
+      } else {
+        numbers[k] +=
+            take_number(results, to_text(k)) * static_cast<double>(measure.op != nullptr ? 1 : parts_[part].count);
+      }
     }
   }
-  numbers = setup_.layout.replicas.sum("the sum of the validation results", numbers);
-  std::map<std::string, Mean> means;
-  for (size_t i = 0; i < numbers.size() / 2; ++i) {
-    means[i == 0 ? "loss" : recipe.metrics[i - 1].name] = {numbers[2 * i], numbers[2 * i + 1]};
-  }
-  return means;
+  const Replicas& replicas = setup_.layout.replicas;
+  numbers = replicas.sum("the sum of the validation results", numbers);
+  if (std::ranges::any_of(measures, &Measure::result_op)) arrays = from_all_replicas(std::move(arrays), replicas);
+  Tallies tallies;
+  for (size_t k = 0; k < numbers.size(); k += 2) tallies.push_back({{numbers[k], numbers[k + 1]}});
+  for (const auto& [name, array] : arrays) tallies[std::stoul(name)].arrays.push_back(array);
+  return tallies;
 }
 
 }  // namespace tenon

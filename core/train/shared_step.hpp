@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "core/train/step.hpp"
+#include "core/train/evaluation.hpp"
 
 namespace tenon {
 
@@ -27,7 +27,7 @@ class SharedStep {
   /// Of each weight, over the whole batch.
   Tensors gradients();
   /// The loss and each metric, over the whole batch.
-  std::map<std::string, Mean> evaluate();
+  Tallies evaluate();
 
   /// A run of the batch's samples.
   struct Part {

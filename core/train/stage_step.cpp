@@ -20,7 +20,7 @@ void StepBuilder::add_sent() {
 void StepBuilder::differentiate_stage() {
   const Stage& stage = *stage_;
   if (stage.is_last) {
-    const Values parts = loss_parts();
+    const Values parts = loss_parts(loss_terms());
     graph->add_output(loss_sum_name, parts[0]);
     if (parts.size() > 1) graph->add_output(loss_weight_name, parts[1]);
   } else {

@@ -75,7 +75,8 @@ std::vector<const Value*> StepBuilder::needed_values() const {
   std::vector<const Value*> needed;
   for (const Fetched& one : fetched_) needed.push_back(one.value);
   if (pass_ == Pass::infer) return needed;
-  for (const std::string& name : setup_.recipe.loss.operands) {
+  // A stage sends the same values in every pass.
+  for (const std::string& name : setup_.recipe.operands(pass_ == Pass::evaluate || stage_ != nullptr)) {
     if (has_source(name)) needed.push_back(&find_source(name, ""));
   }
   for (const Carried& carried : setup_.model.interface().carried) needed.push_back(&find_source(carried.output, ""));
@@ -86,7 +87,7 @@ Value* StepBuilder::stop_if_asked(const Value& source_value, Value* value) {
   const std::set<std::string>& stopped = setup_.model.stopped();
   if (!context.training || !stopped.contains(source_value.name) || !floats.contains(value->type.dtype())) return value;
   const bool is_scored =
-      std::ranges::count(setup_.recipe.loss.operands, source_value.name) > 0 || source_value.is_result;
+      std::ranges::count(setup_.recipe.operands(false), source_value.name) > 0 || source_value.is_result;
   if (!is_scored && has_only_stopped_readers(source_value, stopped)) return value;
   return emitter.emit_role("stop_gradient", {value});
 }
@@ -144,11 +145,9 @@ Values StepBuilder::measure(const Measure& measure) {
 
 void StepBuilder::evaluate() {
   if (stage_ != nullptr && !stage_->is_last) return add_sent();
-  const auto add_parts = [&](const Measure& measured) {
+  for (const Measure& measured : setup_.recipe.measures()) {
     for (Value* part : measure(measured)) graph->add_output(to_text(graph->outputs.size()), part);
-  };
-  add_parts(setup_.recipe.loss);
-  std::for_each(setup_.recipe.metrics.begin(), setup_.recipe.metrics.end(), add_parts);
+  }
   add_carried();
 }
 
@@ -156,15 +155,6 @@ void StepBuilder::add_carried() {
   for (const Carried& carried : setup_.model.interface().carried) {
     graph->add_output(next_value_name(carried), find(carried.output, ""));
   }
-}
-
-Values StepBuilder::loss_parts() {
-  Values parts = measure(setup_.recipe.loss);
-  if (setup_.recipe.loss.op == nullptr || (parts[1]->is_constant() && scalar_of(parts[1]->type) == 0)) parts.pop_back();
-  if (!has_replicas()) return parts;
-  Value* share = hold("", variables_.share);
-  for (Value*& part : parts) part = emitter.emit_role("multiply", {part, emitter.cast(share, part->type.dtype())});
-  return parts;
 }
 
 Value* StepBuilder::ones_like(const Value* loss) {
@@ -182,21 +172,29 @@ Values StepBuilder::gradients_of(const Values& ys, const Values& y_gradients, co
 
 /// Each replica divides its sum by the weight of the whole batch, so the losses and the gradients only need adding.
 void StepBuilder::train() {
-  Values parts = loss_parts();
+  const std::vector<Values> terms = loss_terms();
+  Values parts = loss_parts(terms);
   if (has_replicas() && parts.size() > 1) parts[1] = emitter.emit_role("all_reduce", {parts[1]});
   const bool divides = parts.size() > 1 && !keeps_sum(pass_, setup_.recipe);
   graph->add_output("loss", divides ? emitter.emit_role("divide", parts) : parts[0]);
   if (parts.size() > 1 && !divides) graph->add_output(loss_weight_name, parts[1]);
   add_carried();
   add_fetched_values();
+  const bool keeps_terms = terms.size() > 1 && keeps_sum(pass_, setup_.recipe);
+  for (const Values& term : keeps_terms ? terms : std::vector<Values>()) {
+    for (Value* part : term) graph->add_output(term_part_name, part);
+  }
   rewrite(emitter, TENON_STAGE_RECOGNIZE);
   Value* loss = graph->outputs[0].value;
   // It comes before every update, so that a failure leaves the variables alone.
   emitter.emit_role("check_finite", {loss});
   loss_check_ = graph->nodes.back();
 
-  Values gradients = gradients_of({loss}, {ones_like(loss)}, probe_offsets());
+  Values gradients;
+  if (!keeps_terms || std::ranges::any_of(fetched_, &Fetched::is_gradient))
+    gradients = gradients_of({loss}, {ones_like(loss)}, probe_offsets());
   add_fetched_gradients(gradients, parts.size() > 1 && !divides ? parts[1] : nullptr);
+  if (keeps_terms) return accumulate_terms(terms);
   close_probes();
   gradients.resize(weights_.size());
   if (pass_ == Pass::gradients) return add_gradients(gradients);
@@ -252,8 +250,10 @@ std::vector<ir::Node*> nodes_for_loss(const ir::Graph& source, const Registry& r
 const StepProgram& StepPrograms::get(Pass pass, const Names& fetch, const TrainingSetup& setup, const Tensors& batch,
                                      TrainingVariables& variables) {
   Signature signature = {{static_cast<int>(pass)}, fetch};
+  const Names read = setup.recipe.operands(pass == Pass::evaluate);
   for (const ValueInfo& input : setup.model.interface().batch) {
-    if (pass == Pass::infer || input.type.dtype() != DType::undefined) continue;
+    if (pass == Pass::infer || input.type.dtype() != DType::undefined || std::ranges::count(read, input.name) == 0)
+      continue;
     const Tensor& target = feed_for(batch, input.name);
     signature.first.insert(signature.first.end(), {static_cast<int>(target.dtype()), target.rank()});
   }

@@ -21,15 +21,23 @@ struct TrainingVariables {
   Tensors accumulated;   ///< gradients, by weight
   Tensors partial;       ///< in a pipeline: the gradients of the micro-batches so far, by weight
 
+  struct TermSums {
+    Tensors gradients;
+    Tensor loss = Tensor::filled(DType::float64, {}, 0);
+    Tensor weight = Tensor::filled(DType::float64, {}, 0);
+  };
+  std::map<size_t, TermSums> accumulated_terms;  ///< in place of `accumulated`, if each term counts its own targets
+
   Tensor step = Tensor::filled(DType::int64, {}, 0);              ///< counts from 1
   Tensor scale = Tensor::filled(DType::float64, {}, 1);           ///< of the gradients
   Tensor earlier_weight = Tensor::filled(DType::float64, {}, 0);  ///< the targets of the batches that are accumulated
   std::vector<Tensor> rates;                                      ///< by group
   bool restored = false;                                          ///< the optimizer's state came from an earlier run
 
-  Tensor share = Tensor::filled(DType::float64, {}, 1);        ///< what a replica's part of the batch counts for
-  Tensor loss = Tensor::filled(DType::float64, {}, 0);         ///< in a pipeline: of the whole batch,
-  Tensor loss_weight = Tensor::filled(DType::float64, {}, 1);  ///< and what its sum was divided by
+  Tensor share = Tensor::filled(DType::float64, {}, 1);             ///< what a replica's part of the batch counts for
+  Tensor share_of_samples = Tensor::filled(DType::float64, {}, 1);  ///< the same, in a loss that the model averages
+  Tensor loss = Tensor::filled(DType::float64, {}, 0);              ///< in a pipeline: of the whole batch,
+  Tensor loss_weight = Tensor::filled(DType::float64, {}, 1);       ///< and what its sum was divided by
 };
 
 /// In a pipeline, the first three only apply the gradients that the micro-batches have left.
@@ -39,7 +47,7 @@ enum class Pass {
   accumulated_update,  ///< gives the loss
   gradients,           ///< gives each weight's
   dry,                 ///< gives the loss, and changes nothing
-  evaluate,            ///< gives the sum and the weight of the loss, and then of each metric, as "0", "1" ...
+  evaluate,            ///< gives the sum and the weight of each of the measures, as "0", "1" ...
   infer,               ///< gives the model's outputs, unless it is to fetch values
   stage_forward,       ///< gives what the stage sends, as `evaluate` also does before the last stage
   stage_backward,      ///< gives the gradients of what it received, and in the last stage the parts of the loss

@@ -1,10 +1,14 @@
-// Builds the graph of one pass. step.cpp has the forward and backward parts, update.cpp what becomes of the gradients,
-// fetches.cpp what else the caller wants, and stage_step.cpp the passes of a pipeline's stage.
+// Builds the graph of one pass. step.cpp has the forward and backward parts, loss_terms.cpp the loss, update.cpp what
+// becomes of the gradients, fetches.cpp what else the caller wants, and stage_step.cpp the passes of a pipeline's
+// stage.
 #pragma once
 
 #include "core/train/step.hpp"
 
 namespace tenon {
+
+/// As outputs, the parts of the terms outlast the rewrites that come before differentiating.
+inline constexpr const char* term_part_name = "a part of a term";
 
 class StepBuilder : Compilation {
  public:
@@ -26,8 +30,18 @@ class StepBuilder : Compilation {
   Values measure(const Measure& measure);
   void evaluate();
   void add_carried();
-  /// The sum, and unless the loss is undivided the weight, each times this replica's share.
-  Values loss_parts();
+
+  /// The sum, and unless the term is undivided the weight, each times this replica's share.
+  Values term_parts(const Measure& term);
+  std::vector<Values> loss_terms();
+  /// The same for the whole loss. Several terms are divided at once.
+  Values loss_parts(const std::vector<Values>& terms);
+  void accumulate_terms(const std::vector<Values>& terms);
+  ir::Value* times(ir::Value* value, ir::Value* factor);
+  /// `total` may be null.
+  ir::Value* plus(ir::Value* total, ir::Value* more);
+  ir::Value* over_replicas(ir::Value* value);
+
   ir::Value* ones_like(const ir::Value* loss);
   /// One for each of weights_, and then for each of `others`. Null is zero, as for a weight that an op updates.
   Values gradients_of(const Values& ys, const Values& y_gradients, const Values& others = {});
@@ -60,6 +74,7 @@ class StepBuilder : Compilation {
   void check_before_adding(const Values& gradients);
   /// The factor of the gradients. Whatever reads it runs only if they are finite.
   ir::Value* checked_scale(const Values& gradients);
+  void reduce_and_update(Values gradients);
   void update(const Values& gradients);
   ir::Value* updated(ir::Value* weight, Values operands, std::vector<ir::Attribute> attributes);
   ir::Value* optimizer_state(const std::string& name, const Tensor& type, double fill);

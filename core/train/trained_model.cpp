@@ -24,11 +24,25 @@ std::vector<Carried> carried_in(const ir::Graph& source, const Setting& pairs, c
   return carried;
 }
 
+/// The outputs that the loss's terms score. A metric's must exist too.
+std::vector<const ir::Value*> scored_values(const ir::Graph& source, const Context& context, const Recipe& recipe) {
+  const Compilation names(source, context);
+  std::vector<const ir::Value*> scored;
+  for (const Measure& measure : recipe.measures()) {
+    scored.push_back(&names.find_source(measure.operands[0], "the " + measure.name + "'s output"));
+  }
+  scored.resize(recipe.losses.size());
+  return scored;
+}
+
 }  // namespace
 
 TrainedModel::TrainedModel(const Model& source, const SessionOptions& options, const TrainingOptions& training,
                            const Context& context, const Recipe& recipe, Layout& layout)
     : model_(source.ir()) {
+  for (const Setting* edit : {&training.lora, &training.head}) {
+    if (*edit) edit->refuse("this changes the model, so the session must come from tenon::open_training()");
+  }
   model_.graph = ir::clone(*model_.graph);
   ir::Graph& graph = *model_.graph;
   const std::string missing = describe_missing_ops(graph, *context.registry);
@@ -38,11 +52,11 @@ TrainedModel::TrainedModel(const Model& source, const SessionOptions& options, c
     options.state.refuse("replicas cannot carry state");
 
   const size_t input_count = graph.inputs.size();
-  const ir::Value& scored = Compilation(graph, context).find_source(recipe.loss.operands[0], "the loss's output");
+  const std::vector<const ir::Value*> scored = scored_values(graph, context, recipe);
   TrainingOptions chosen = training;
   // Each replica sees only its own group's part, and all must decide alike.
   if (!layout.groupings.empty()) chosen.tie_weights = false;
-  prepared_ = prepare_weights(graph, *context.registry, {&scored}, chosen, options.seed);
+  prepared_ = prepare_weights(graph, *context.registry, scored, chosen, options.seed);
   // Before IR 4, every initializer had to be an input too.
   if (graph.inputs.size() < input_count) model_.ir_version = std::max<int64_t>(model_.ir_version, 4);
   for (ir::Value* initializer : graph.initializers) stored_[initializer->name] = initializer;
@@ -59,11 +73,11 @@ TrainedModel::TrainedModel(const Model& source, const SessionOptions& options, c
   }
 }
 
-/// The model's values that the loss reads.
+/// The model's values that the loss and the metrics read.
 std::vector<const ir::Value*> TrainedModel::loss_sources(const Context& context, const Recipe& recipe) const {
   const Compilation names(training_form(), context);
   std::vector<const ir::Value*> read;
-  for (const std::string& name : recipe.loss.operands) {
+  for (const std::string& name : recipe.operands(true)) {
     if (names.has_source(name)) read.push_back(&names.find_source(name, ""));
   }
   return read;
@@ -79,6 +93,7 @@ void TrainedModel::lay_out(const Setting& pipeline, const Context& context, cons
     if (info.trains) graph.weights.insert(info.value.name);
   }
   stage_ = plan_stage(graph, context, pipeline, layout);
+  require(!stage_ || recipe.losses.size() == 1, "a pipeline takes no list of losses; set train.pipeline to false");
 }
 
 void TrainedModel::assign_groups(const Recipe& recipe, const Layout& layout) {
@@ -120,8 +135,8 @@ void TrainedModel::describe_interface(const Setting& state, const Context& conte
   for (const ValueInfo& input : fed_inputs(interface_.model_inputs, interface_.carried)) {
     if (needed.contains(&names.find_source(input.name, ""))) interface_.batch.push_back(input);
   }
-  for (const std::string& name : recipe.loss.operands) {
-    if (!name.empty() && !names.has_source(name)) interface_.batch.push_back({name});
+  for (const std::string& name : recipe.operands(true)) {
+    if (!names.has_source(name)) interface_.batch.push_back({name});
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "core/session/feeds.hpp"
 #include "core/support/hash.hpp"
+#include "core/tensor/memory.hpp"
 #include "core/train/session_state.hpp"
 #include "tenon/support/threads.hpp"
 
@@ -83,6 +84,10 @@ void TrainingSession::State::align_statistics() {
 
 void TrainingSession::State::forget_accumulated() {
   set_to_zero(variables.accumulated);
+  for (const auto& [term, sums] : variables.accumulated_terms) {
+    set_to_zero(sums.gradients);
+    set_to_zero({{"loss", sums.loss}, {"weight", sums.weight}});
+  }
   progress.batches_accumulated = 0;
   progress.accumulated_loss = {};
 }
@@ -149,14 +154,20 @@ StepResult TrainingSession::State::step(const Batch& batch, Fetch fetch) {
     *variables.rates[g].data<double>() = recipe.groups[g].rate * progress.rate_multiplier * progress.rate_factor;
   }
   Mean loss = train(batches > 1 ? Pass::accumulated_update : Pass::update, batch, fetch);
-  loss += progress.accumulated_loss;
+  // Several terms that count their targets have been added up in the graph.
+  if (!recipe.accumulates_by_targets || recipe.losses.size() == 1) loss += progress.accumulated_loss;
   if (batches > 1) forget_accumulated();
   ++progress.steps_done;
   return {loss.value(), exclusive(std::move(fetch.values))};
 }
 
 void TrainingSession::start_epoch() { state_->training_values = {}; }
-void TrainingSession::start_validation() { state_->validation_values = {}; }
+
+void TrainingSession::start_validation() {
+  state_->validation_values = {};
+  state_->validation_tallies.clear();
+  state_->is_validating = true;
+}
 
 double TrainingSession::learning_rate() const {
   const std::vector<WeightGroup>& groups = state_->setup.recipe.groups;
@@ -195,12 +206,38 @@ void TrainingSession::set_optimizer(const Setting& optimizer) {
 std::map<std::string, Mean> TrainingSession::evaluate(const Batch& batch) {
   state_->align_statistics();
   Fetch nothing;
-  return state_->share(batch, nothing).evaluate();
+  Tallies own;
+  add_tallies(own, state_->share(batch, nothing).evaluate(), state_->setup.recipe);
+  std::map<std::string, Mean> results = results_of(own, state_->setup);
+  if (state_->is_validating) add_tallies(state_->validation_tallies, own, state_->setup.recipe);
+  return results;
+}
+
+std::map<std::string, double> TrainingSession::finish_validation() {
+  const Tallies tallies = std::exchange(state_->validation_tallies, {});
+  state_->is_validating = false;
+  require(!tallies.empty(), "no batch was evaluated since start_validation()");
+  std::map<std::string, double> results;
+  for (const auto& [name, mean] : results_of(tallies, state_->setup)) results[name] = mean.value();
+  return results;
+}
+
+Names TrainingSession::own_losses() const {
+  Names outputs;
+  for (const Measure& term : state_->setup.recipe.losses) {
+    if (term.op == nullptr) outputs.push_back(term.operands[0]);
+  }
+  return outputs;
+}
+
+void TrainingSession::release_programs() {
+  state_->programs.clear();
+  release_spare_memory();
 }
 
 bool TrainingSession::lower_is_better(const std::string& result) const {
   const Recipe& recipe = state_->setup.recipe;
-  if (result == recipe.loss.name) return true;
+  if (result == "loss") return true;
   const auto metric = std::ranges::find(recipe.metrics, result, &Measure::name);
   require(metric != recipe.metrics.end(), "the session has no metric '", result, "'");
   return metric->lower_is_better;

@@ -30,7 +30,10 @@ void StepBuilder::apply(Values gradients) {
     if (gradients[i] != nullptr)
       gradients[i] = add_to(variables_.accumulated, i, gradients[i], pass_ == Pass::accumulate);
   }
-  if (pass_ == Pass::accumulate) return;
+  if (pass_ != Pass::accumulate) reduce_and_update(std::move(gradients));
+}
+
+void StepBuilder::reduce_and_update(Values gradients) {
   if (has_replicas())
     gradients = sum_in_buckets(emitter, setup_.layout, weights_, gradients, setup_.layout.shards_optimizer);
   update(gradients);

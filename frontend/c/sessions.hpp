@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "frontend/c/boundary.hpp"
-#include "tenon/session_file.hpp"
+#include "tenon/tuning.hpp"
 
 namespace tenon::c {
 
@@ -12,7 +12,9 @@ struct Settings : Object {
   static constexpr const char* description = "settings";
   const char* kind() const override { return description; }
 
-  Model load_model(const SessionFile& checked) const { return model ? *model : checked.load_model(); }
+  Model load_model(const SessionFile& checked) const {
+    return model ? with_adapter(*model, checked.adapter, checked.options) : load_adapted_model(checked);
+  }
 
   Setting tree;
   std::optional<Model> model;  ///< in place of the one that `tree` names

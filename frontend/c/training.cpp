@@ -12,7 +12,7 @@ struct Training : Session {
 
   explicit Training(const Settings& chosen)
       : settings(chosen.tree),
-        session(chosen.load_model(settings), settings.options, settings.training),
+        session(open_training(chosen.load_model(settings), settings.options, settings.training)),
         stepper(settings.loop) {}
 
   const std::vector<ValueInfo>& inputs() const override { return session.model_inputs(); }
@@ -127,7 +127,10 @@ TenonStatus tenon_set_weights(TenonSession* session, const TenonTensors* weights
 }
 
 TenonStatus tenon_save(TenonSession* session, const char* file) {
-  return at_boundary(__func__, [&] { save_finite_model(training_of(session).session, given(file, "file")); });
+  return at_boundary(__func__, [&] {
+    const Training& training = training_of(session);
+    save_finite_model(training.session, given(file, "file"), training.settings.options);
+  });
 }
 
 TenonStatus tenon_save_checkpoint(TenonSession* session, const char* file) {

@@ -9,6 +9,7 @@
 #include "frontend/train/data_sets.hpp"
 #include "frontend/train/progress.hpp"
 #include "tenon/support/text.hpp"
+#include "tenon/tuning.hpp"
 
 namespace tenon::cli {
 namespace {
@@ -127,7 +128,7 @@ void measure(const Arguments& arguments, const char* what, double load_seconds, 
 
 void bench_inference(const Arguments& arguments, const SessionFile& settings) {
   const Stopwatch clock;
-  const InferenceSession session(settings.load_model(), settings.options);
+  const InferenceSession session(load_adapted_model(settings), settings.options);
   const double load_seconds = clock.seconds();
   const Tensors inputs = make_inputs(arguments, session.inputs());
   std::vector<Tensor> in_order;
@@ -137,7 +138,7 @@ void bench_inference(const Arguments& arguments, const SessionFile& settings) {
 
 void bench_training(const Arguments& arguments, const SessionFile& settings) {
   const Stopwatch clock;
-  TrainingSession session(settings.load_model(), settings.options, alone(settings.training));
+  TrainingSession session = open_training(load_adapted_model(settings), settings.options, alone(settings.training));
   const double load_seconds = clock.seconds();
   const DataOptions& data = settings.data;
   Tensors batch;

@@ -35,6 +35,7 @@ struct Arguments {
   std::string language = "cpp";
   std::string folder;
   std::string decoder;
+  std::string adapter;
   std::string prompt;
   int64_t max_tokens = 256;
   int64_t top_k = 0;

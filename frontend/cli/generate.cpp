@@ -23,7 +23,9 @@ void print_rate(const char* what, size_t tokens, std::chrono::duration<double> t
 }  // namespace
 
 int generate_command(const Arguments& arguments) {
-  const Generator generator(arguments.folder, load_settings(arguments).options, arguments.decoder);
+  const SessionFile settings = load_settings(arguments);
+  const auto adapter = arguments.adapter.empty() ? settings.adapter : std::filesystem::path(arguments.adapter);
+  const Generator generator(arguments.folder, settings.options, arguments.decoder, adapter);
   const bool reads_stdin = arguments.prompt == "-";
   const std::string prompt = reads_stdin ? std::string(std::istreambuf_iterator<char>(std::cin), {}) : arguments.prompt;
   const Tokens tokens = generator.tokenizer().encode(prompt);

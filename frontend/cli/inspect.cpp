@@ -4,6 +4,7 @@
 #include <set>
 
 #include "frontend/cli/commands.hpp"
+#include "tenon/tuning.hpp"
 
 namespace tenon::cli {
 namespace {
@@ -180,8 +181,10 @@ std::vector<WeightInfo> initializers_of(const Model& model, const SessionFile& s
 }  // namespace
 
 int inspect_command(const Arguments& arguments) {
-  const SessionFile settings = load_settings(arguments);
-  const Model model = settings.load_model();
+  SessionFile settings = load_settings(arguments);
+  const Tuning tuning(load_adapted_model(settings), settings.options, settings.training);
+  const Model& model = tuning.model;
+  settings.training = tuning.training;
   Inspection inspection = inspect(model, settings.options);
   Verdicts verdicts;
   if (inspection.missing.empty()) {

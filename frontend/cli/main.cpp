@@ -106,7 +106,7 @@ class Parser {
 
     CLI::App* convert = add("convert", convert_command, source, "Writes a model in ONNX's binary form");
     convert->add_flag("--standard", arguments_.standard, "Rewrites other domains' ops into standard ONNX");
-    add_output(convert, "The .onnx file to write")->required();
+    add_output(convert, "The .onnx file to write, or a .safetensors file for its parameters")->required();
 
     CLI::App* inspect = add("inspect", inspect_command, source, "Shows a model's values, nodes and weights");
     inspect->add_flag("--dot", arguments_.dot, "Prints the graph for Graphviz")->excludes(add_json(inspect));
@@ -129,6 +129,7 @@ class Parser {
         ->required();
     generate->add_option("--prompt", arguments_.prompt, "The text to continue; - reads stdin")->required();
     generate->add_option("--model", arguments_.decoder, "Picks one of several decoders")->type_name("FILE");
+    generate->add_option("--adapter", arguments_.adapter, "A LoRA adapter in PEFT's layout")->type_name("DIR");
     generate->add_option("--max-tokens", arguments_.max_tokens, "Default: 256")->type_name("N");
     generate->add_option("--temperature", arguments_.temperature, "Samples; the default is the likeliest token")
         ->type_name("T");

@@ -4,6 +4,7 @@
 #include "frontend/train/predictions.hpp"
 #include "tenon/arrays.hpp"
 #include "tenon/support/files.hpp"
+#include "tenon/tuning.hpp"
 
 namespace tenon::cli {
 namespace {
@@ -105,7 +106,7 @@ int run_command(const Arguments& given) {
   const SessionFile settings = load_settings(given);
   const Arguments arguments = with_rank(given, settings.options);
   if (std::ranges::any_of(arguments.inputs, tables::is_table)) return run_on_tables(settings, arguments);
-  const InferenceSession session(settings.load_model(), settings.options, arguments.fetch);
+  const InferenceSession session(load_adapted_model(settings), settings.options, arguments.fetch);
   std::optional<StatefulSession> series;
   if (!settings.options.state.entries().empty()) series = session.with_state();
   const Tensors outputs = series ? series->run(load_inputs(arguments, series->inputs(), {}))
@@ -121,14 +122,18 @@ int run_command(const Arguments& given) {
 
 int grad_command(const Arguments& arguments) {
   const SessionFile settings = load_settings(arguments);
-  grad(settings.load_model(), arguments.of, arguments.wrt, settings.options).save(arguments.output);
+  grad(load_adapted_model(settings), arguments.of, arguments.wrt, settings.options).save(arguments.output);
   return 0;
 }
 
 int convert_command(const Arguments& arguments) {
   const SessionFile settings = load_settings(arguments);
-  const Model model = settings.load_model();
-  (arguments.standard ? to_standard(model, settings.options) : model).save(arguments.output);
+  const Model model = load_adapted_model(settings);
+  if (is_safetensors(arguments.output)) {
+    save_framework_weights(model, arguments.output, settings.options);
+  } else {
+    (arguments.standard ? to_standard(model, settings.options) : model).save(arguments.output);
+  }
   return 0;
 }
 

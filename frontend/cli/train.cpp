@@ -7,9 +7,12 @@
 #include <csignal>
 
 #include "frontend/cli/commands.hpp"
+#include "frontend/train/run_files.hpp"
 #include "tenon/inspect.hpp"
+#include "tenon/outline.hpp"
 #include "tenon/support/text.hpp"
 #include "tenon/trainer.hpp"
+#include "tenon/tuning.hpp"
 
 namespace tenon::cli {
 namespace {
@@ -79,17 +82,54 @@ void keep_weights(SessionFile& settings, const Model& model) {
 
 int train(SessionFile settings, const Arguments& arguments) {
   catch_ending_signals();
-  TrainingSession session(settings.load_model(), settings.options, settings.training);
+  TrainingSession session = open_training(load_adapted_model(settings), settings.options, settings.training);
   const FitOptions options{.resume = arguments.resume, .should_stop = [] { return caught_signal != 0; }};
   return fit(session, settings, options) == FitEnd::interrupted ? signal_status + caught_signal : 0;
 }
 
+/// A trained model has its head and its adapter, whose weights the patterns may no longer match.
+void forget_tuning(TrainingOptions& training) {
+  if (!training.lora && !training.head) return;
+  training.lora = training.head = training.trainable = training.freeze = training.optimizer = {};
+}
+
+/// Training leaves the model's own loss out of what it saves, so that it needs no labels.
+bool lacks_own_loss(const Model& model, const Setting& loss) {
+  Strings values = output_names(model);
+  for (const NodeOutline& node : nodes_of(model)) values.insert(values.end(), node.outputs.begin(), node.outputs.end());
+  const auto is_missing = [&](const Setting& term) {
+    return !term["type"] && term["output"] && std::ranges::count(values, term["output"].text) == 0;
+  };
+  return loss.kind == Setting::Kind::list ? std::ranges::any_of(loss.items, is_missing) : is_missing(loss);
+}
+
+TrainingSession open_checkpoint(const SessionFile& settings, const std::filesystem::path& checkpoint) {
+  TrainingSession session = open_training(load_adapted_model(settings), settings.options, settings.training);
+  load_checkpoint(session, checkpoint);
+  return session;
+}
+
+TrainingSession open_for_evaluation(const SessionFile& given, const Arguments& arguments) {
+  if (!arguments.weights.empty()) return open_checkpoint(given, arguments.weights);
+  SessionFile settings = given;
+  if (settings.adapter.empty()) choose_trained_model(settings, arguments, "evaluating");
+  const Model model = load_adapted_model(settings);
+  const bool is_output = settings.model != given.model;
+  if (is_output && lacks_own_loss(model, settings.training.loss)) {
+    const auto checkpoints = list_checkpoints(settings.output);
+    require(!checkpoints.empty(), settings.model.string(),
+            " has no loss any more, and there is no checkpoint beside it");
+    return open_checkpoint(given, checkpoints.rbegin()->second);
+  }
+  const auto sets_model = [](const std::string& assignment) { return assignment.starts_with("model="); };
+  if (is_output || !settings.adapter.empty() || std::ranges::any_of(arguments.overrides, sets_model))
+    forget_tuning(settings.training);
+  keep_weights(settings, model);
+  return open_training(model, settings.options, settings.training);
+}
+
 int eval(SessionFile settings, const Arguments& arguments) {
-  choose_trained_model(settings, arguments, "evaluating");
-  const Model model = settings.load_model();
-  if (arguments.weights.empty()) keep_weights(settings, model);
-  TrainingSession session(model, settings.options, settings.training);
-  if (!arguments.weights.empty()) load_checkpoint(session, arguments.weights);
+  TrainingSession session = open_for_evaluation(settings, arguments);
   const auto results = evaluate(session, settings);
   if (!session.replicas().leads()) return 0;
   if (arguments.json) {
@@ -107,6 +147,8 @@ int train_command(const Arguments& arguments) {
   const SessionFile settings = load_training_settings(arguments);
   require(!settings.output.empty(), "the key 'output' is missing");
   if (!settings.training.optimizer) settings.settings.refuse("train.optimizer is missing");
+  if (!settings.adapter.empty())
+    settings.settings["adapter"].refuse("is for inference; train.lora.from goes on from an adapter");
   return on_replicas(arguments, settings, train);
 }
 

@@ -15,6 +15,7 @@
 #include "tenon/packs.hpp"
 #include "tenon/support/text.hpp"
 #include "tenon/trainer.hpp"
+#include "tenon/tuning.hpp"
 
 namespace tenon::python {
 namespace {
@@ -221,7 +222,11 @@ void bind_models(nb::module_& module) {
                              const nb::dict& keywords) { return with_keywords(read_session_file(file), keywords); })
       .def("with_keywords",
            [](const SessionFile& self, const nb::dict& keywords) { return with_keywords(self.settings, keywords); })
-      .def("load_model", [](const SessionFile& self) { return without_gil([&] { return self.load_model(); }); })
+      .def("load_model", [](const SessionFile& self) { return without_gil([&] { return load_adapted_model(self); }); })
+      .def("adapted",
+           [](const SessionFile& self, const Model& model) {
+             return without_gil([&] { return with_adapter(model, self.adapter, self.options); });
+           })
       .def("load", [](const SessionFile& self,
                       const Path& file) { return without_gil([&] { return load_model(file, self.options); }); })
       .def("devices", [](const SessionFile& self) { return list_devices(self.options); })

@@ -72,7 +72,8 @@ void bind_text(nb::module_& module) {
   nb::class_<Generator>(module, "Generator")
       .def("__init__",
            [](Generator* self, const Path& folder, const SessionFile& settings, const std::string& model) {
-             new (self) Generator(without_gil([&] { return Generator(folder, settings.options, model); }));
+             new (self)
+                 Generator(without_gil([&] { return Generator(folder, settings.options, model, settings.adapter); }));
            })
       .def(
           "_start",

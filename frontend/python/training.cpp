@@ -62,10 +62,16 @@ void set_optimizer(Training& self, const SessionFile& settings) {
   self.locked([&] { self.session.set_optimizer(settings.training.optimizer); });
 }
 
+auto get_weights(Training& self, const std::string& names) {
+  require(names == "file" || names == "framework", "names is '", names, "'; expected 'file' or 'framework'");
+  return to_python(self.locked(
+      [&] { return names == "file" ? self.session.weights() : framework_weights(self.session, self.options); }));
+}
+
 void set_weights(Training& self, nb::handle arrays) {
   Borrower borrower;
   const Tensors weights = borrower.borrow_all(arrays, {}, Others::keep);
-  self.locked([&] { self.session.set_weights(weights); });
+  self.locked([&] { set_framework_weights(self.session, weights, self.options); });
 }
 
 }  // namespace
@@ -91,13 +97,22 @@ void bind_training(nb::module_& module) {
       .def("run", run_training, "output_names"_a.none(), "input_feed"_a, "Inference with the current weights.")
       .def("get_inputs", [](const Training& self) { return self.session.model_inputs(); })
       .def("get_outputs", [](const Training& self) { return self.session.model_outputs(); })
+      .def("weights", get_weights, "names"_a = "file",
+           "Copies of the weights that train, by the names and in the layouts of the 'file' or of the 'framework'.")
+      .def("set_weights", set_weights, "weights"_a,
+           "Replaces some or all of the weights, each as the file or the framework has it.")
       .def(
-          "weights", [](Training& self) { return to_python(self.locked([&] { return self.session.weights(); })); },
-          "Copies of the weights that train, by name.")
-      .def("set_weights", set_weights, "weights"_a, "Replaces some or all of the weights.")
+          "save",
+          [](Training& self, const Path& file) {
+            self.locked([&] { save_finite_model(self.session, file, self.options); });
+          },
+          "path"_a, "Writes the model with its current weights, or to a .safetensors file the framework's parameters.")
       .def(
-          "save", [](Training& self, const Path& file) { self.locked([&] { save_finite_model(self.session, file); }); },
-          "path"_a, "Writes the model with its current weights.")
+          "save_adapter",
+          [](Training& self, const Path& folder) {
+            self.locked([&] { save_adapter(self.session, folder, self.options); });
+          },
+          "folder"_a, "Writes the adapter in PEFT's layout.")
       .def(
           "reset", [](Training& self) { self.locked([&] { self.session.start_epoch(); }); },
           "Starts the values that `state` carries from step to step afresh.")

@@ -6,14 +6,16 @@
 #include "frontend/python/arrays.hpp"
 #include "frontend/python/gil.hpp"
 #include "frontend/train/stepper.hpp"
+#include "tenon/tuning.hpp"
 
 namespace tenon::python {
 
 class Training {
  public:
   Training(const Model& model, const SessionFile& settings)
-      : session(without_gil([&] { return TrainingSession(model, settings.options, settings.training); })),
-        stepper(settings.loop) {}
+      : session(without_gil([&] { return open_training(model, settings.options, settings.training); })),
+        stepper(settings.loop),
+        options(settings.options) {}
 
   /// Calls f without the GIL, and so makes Python's threads take turns itself.
   template <class F>
@@ -43,6 +45,7 @@ class Training {
 
   TrainingSession session;
   Stepper stepper;
+  const SessionOptions options;
   std::string learned;  ///< from the last table that it was fitted to
 
  private:

@@ -18,12 +18,12 @@ namespace {
 using namespace keys;
 
 const Names top_keys = {"model",     "plugins",  "packs", "device", "fallback", "threads", "seed",  "optimize",
-                        "precision", "replicas", "data",  "train",  "options",  "output",  "state", "memory_limit"};
+                        "precision", "replicas", "data",  "train",  "options",  "output",  "state", "memory_limit", "adapter"};
 const Names train_keys = {"loss",           "optimizer",       "schedule",       "epochs",        "steps",
                           "accumulate",     "clip_grad_norm",  "init",           "freeze",        "trainable",
                           "metrics",        "checkpoint",      "validate_every", "recompute",     "best",
                           "early_stopping", "shard_optimizer", "pipeline",       "accumulate_by", "stop_gradient",
-                          "tie_weights",    "tensorboard"};
+                          "tie_weights",    "tensorboard",     "lora",           "head"};
 
 // Far above any machine, and low enough that a slip of the finger does not exhaust the system's threads.
 constexpr int64_t max_threads = 1024;
@@ -121,7 +121,11 @@ Monitor read_monitor(const Setting& train) {
   if (!best && !stopping) return {};
 
   Names results = {"val_loss"};
-  for (const Setting& metric : train["metrics"].as_list()) results.push_back("val_" + lowercase(metric.as_string()));
+  const Setting& metrics = train["metrics"];
+  for (const Setting& given : metrics.kind == Setting::Kind::map ? std::vector{metrics} : metrics.as_list()) {
+    const Setting metric = as_map(given, "type");
+    results.push_back("val_" + lowercase((metric["name"] ? metric["name"] : metric["type"]).text));
+  }
   Monitor monitor{results[read_choice(best["metric"], results)]};
   monitor.maximize = best["mode"] && read_choice(best["mode"], {"min", "max"}) == 1;
   monitor.follows_metric = !best["mode"];
@@ -192,6 +196,7 @@ SessionFile::SessionFile(Setting tree) : settings(std::move(tree)) {
   const Setting& train = settings["train"];
   train.allow_only(train_keys);
   model = read_path(settings["model"]);
+  adapter = read_path(settings["adapter"]);
   output = read_path(settings["output"]);
   options = read_options(settings);
   data = read_data(settings["data"]);
@@ -209,6 +214,9 @@ SessionFile::SessionFile(Setting tree) : settings(std::move(tree)) {
   training.accumulate_by = train["accumulate_by"];
   training.stop_gradient = train["stop_gradient"];
   training.tie_weights = train["tie_weights"];
+  training.head = train["head"];
+  training.lora = train["lora"];
+  if (Setting* from = find_entry(training.lora, "from"); from != nullptr && *from) from->text = read_path(*from);
   int64_t replicas = 1;
   read_count(settings["replicas"], replicas, 1, std::numeric_limits<int>::max());
   training.replicas = static_cast<int>(replicas);
@@ -222,6 +230,7 @@ SessionFile SessionFile::load(const fs::path& file, const std::vector<std::strin
 
 Model SessionFile::load_model() const {
   if (model.empty()) settings.refuse("the key 'model' is missing");
+  if (!adapter.empty()) settings["adapter"].refuse("the model must come from tenon::load_adapted_model()");
   return tenon::load_model(model, options);
 }
 
@@ -231,8 +240,12 @@ Setting read_session_file(const fs::path& file) {
   Setting tree = parse_yaml(MappedFile(file).bytes, file.string());
   require(tree.kind == Setting::Kind::map, file.string(), tree ? " holds no keys" : " is empty",
           "; expected a session file, with lines such as 'model: model.onnx'");
-  for (const char* key : {"model", "plugins", "output"}) anchor_paths(find_entry(tree, key), file.parent_path());
+  for (const char* key : {"model", "adapter", "plugins", "output"})
+    anchor_paths(find_entry(tree, key), file.parent_path());
   if (Setting* data = find_entry(tree, "data")) anchor_data_paths(*data, file.parent_path());
+  Setting* train = find_entry(tree, "train");
+  if (Setting* lora = train != nullptr ? find_entry(*train, "lora") : nullptr)
+    anchor_paths(find_entry(*lora, "from"), file.parent_path());
   if (!tree["output"]) set(tree, "output", ("runs" / file.stem()).string(), "");
   return tree;
 }

@@ -7,6 +7,7 @@
 #include "tenon/inspect.hpp"
 #include "tenon/outline.hpp"
 #include "tenon/support/text.hpp"
+#include "tenon/tuning.hpp"
 
 namespace tenon::language {
 namespace {
@@ -36,13 +37,14 @@ Setting& entry_of(Setting& map, const std::string& key, Setting otherwise) {
   return found != map.items.end() ? *found : map.items.emplace_back(std::move(otherwise));
 }
 
-InferenceSession open_decoder(const std::filesystem::path& file, SessionOptions options) {
+InferenceSession open_decoder(const std::filesystem::path& file, SessionOptions options,
+                              const std::filesystem::path& adapter) {
   const Model model = load_model(file, options);
   within([&] { return file.string(); }, [&] { check_inputs(inputs_of(model)); });
   if (std::ranges::count(nodes_of(model), "GroupQueryAttention", &NodeOutline::op) > 0) {
     entry_of(entry_of(options.pack_options, "microsoft", {}), "full_caches", true);
   }
-  return InferenceSession(with_last_logits(model), options);
+  return InferenceSession(with_last_logits(with_adapter(model, adapter, options)), options);
 }
 
 /// For tokens from `first` on.
@@ -59,8 +61,8 @@ Tensor feed_of(const ValueInfo& input, std::span<const int64_t> tokens, int64_t 
 
 }  // namespace
 
-Decoder::Decoder(const Folder& folder, const SessionOptions& options)
-    : session_(open_decoder(folder.decoder, options)), context_length_(folder.context_length) {
+Decoder::Decoder(const Folder& folder, const SessionOptions& options, const std::filesystem::path& adapter)
+    : session_(open_decoder(folder.decoder, options, adapter)), context_length_(folder.context_length) {
   const auto logits = std::ranges::find(session_.outputs(), "logits", &ValueInfo::name);
   require(logits != session_.outputs().end(), folder.decoder.string(),
           ": it is no decoder of text: it has no output 'logits'");

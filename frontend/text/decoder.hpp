@@ -10,7 +10,7 @@ namespace tenon::language {
 /// A session of a decoder, and the conventions by which exporters name its inputs and outputs.
 class Decoder {
  public:
-  Decoder(const Folder& folder, const SessionOptions& options);
+  Decoder(const Folder& folder, const SessionOptions& options, const std::filesystem::path& adapter);
 
   /// Nothing for a model that takes none.
   std::optional<StatefulSession> new_cache() const;

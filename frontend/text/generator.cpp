@@ -68,11 +68,11 @@ std::optional<std::string> Generation::next() {
 }
 
 Generator::Generator(const std::filesystem::path& folder, const SessionOptions& options,
-                     const std::filesystem::path& model)
+                     const std::filesystem::path& model, const std::filesystem::path& adapter)
     : seed_(options.seed) {
   const language::Folder files(folder, model);
   auto reading = std::async([&] { return std::make_shared<const Tokenizer>(files.tokenizer); });
-  decoder_ = std::make_shared<const language::Decoder>(files, options);
+  decoder_ = std::make_shared<const language::Decoder>(files, options, adapter);
   tokenizer_ = reading.get();
   check_fit(*tokenizer_, decoder_->vocabulary());
   start_ = files.start_tokens;

@@ -6,6 +6,7 @@
 #include "tenon/support/files.hpp"
 #include "tenon/support/text.hpp"
 #include "tenon/trainer.hpp"
+#include "tenon/tuning.hpp"
 
 namespace tenon {
 namespace {
@@ -64,9 +65,13 @@ std::optional<bool> has_checkpoint_mark(const std::filesystem::path& file) {
   }
 }
 
-void save_finite_model(const TrainingSession& session, const std::filesystem::path& file) {
+void save_finite_model(const TrainingSession& session, const std::filesystem::path& file,
+                       const SessionOptions& options) {
   finite_state(session);
-  session.save(file);
+  const bool as_parameters = is_safetensors(file);
+  if (!as_parameters && !has_adapter(session) && session.own_losses().empty()) return session.save(file);
+  const Model model = shipped_model(session, options);
+  if (session.replicas().leads()) as_parameters ? save_framework_weights(model, file, options) : model.save(file);
 }
 
 void save_checkpoint(const TrainingSession& session, const std::filesystem::path& file) {

@@ -5,6 +5,7 @@
 
 #include "frontend/tables/csv_text.hpp"
 #include "frontend/train/data_sets.hpp"
+#include "tenon/tuning.hpp"
 
 namespace tenon {
 namespace {
@@ -156,7 +157,7 @@ Predictions::Predictions(const SessionFile& settings, const std::vector<ArraySou
     : settings_(settings),
       fetch_(std::move(fetch)),
       learned_(lessons_for_new_rows(settings)),
-      session_(settings.load_model(), settings.options, fetch_),
+      session_(load_adapted_model(settings), settings.options, fetch_),
       inputs_(settings.options.state.entries().empty() ? session_.inputs() : session_.with_state().inputs()),
       source_(std::make_shared<tables::TableSamples>(tables, settings.data, inputs_, learned_)),
       samples_(source_->split(0, 0).train) {}

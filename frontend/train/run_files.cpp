@@ -14,7 +14,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* model_files[] = {run_file::model, "model.onnx.data", run_file::best_model, "best.onnx.data"};
+constexpr const char* model_files[] = {run_file::model,
+                                       "model.onnx.data",
+                                       run_file::best_model,
+                                       "best.onnx.data",
+                                       "adapter/adapter_config.json",
+                                       "adapter/adapter_model.safetensors",
+                                       "best-adapter/adapter_config.json",
+                                       "best-adapter/adapter_model.safetensors"};
 
 /// Of a checkpoint's name.
 std::optional<int64_t> step_of(const fs::path& name) {
@@ -114,14 +121,15 @@ std::vector<fs::path> files_of_run(const fs::path& folder) {
 }
 
 void remove_partial_files(const fs::path& folder) {
-  for (const fs::path& place : {folder, folder / run_file::checkpoints}) {
+  for (const fs::path& place :
+       {folder, folder / run_file::checkpoints, folder / run_file::adapter, folder / run_file::best_adapter}) {
     // write_atomically() calls them <file>.<process id>.partial.
     for (const fs::path& name : names_in(place)) {
       const std::string id = name.stem().extension();
       const fs::path file = name.stem().stem();
       const bool has_id = id.size() > 1 && id.find_first_not_of("0123456789", 1) == std::string::npos;
       const bool is_ours = step_of(file) || file == run_file::report || file == run_file::learned ||
-                           std::ranges::count(model_files, file) > 0;
+                           std::ranges::count(model_files, (place / file).lexically_relative(folder)) > 0;
       if (name.extension() == ".partial" && has_id && is_ours) fs::remove(place / name);
     }
   }

@@ -12,6 +12,8 @@ namespace tenon {
 namespace run_file {
 inline constexpr const char* model = "model.onnx";
 inline constexpr const char* best_model = "best.onnx";
+inline constexpr const char* adapter = "adapter";
+inline constexpr const char* best_adapter = "best-adapter";
 inline constexpr const char* metrics = "metrics.jsonl";
 inline constexpr const char* report = "report.html";
 inline constexpr const char* learned = "learned.json";

@@ -16,7 +16,6 @@ class RunFolder {
   explicit RunFolder(std::filesystem::path folder);
 
   std::filesystem::path model() const { return folder_ / run_file::model; }
-  std::filesystem::path best_model() const { return folder_ / run_file::best_model; }
   std::filesystem::path metrics() const { return folder_ / run_file::metrics; }
   std::filesystem::path report() const { return folder_ / run_file::report; }
   std::filesystem::path learned() const { return folder_ / run_file::learned; }

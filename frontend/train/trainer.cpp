@@ -14,6 +14,7 @@
 #include "tenon/support/files.hpp"
 #include "tenon/support/log.hpp"
 #include "tenon/support/text.hpp"
+#include "tenon/tuning.hpp"
 
 namespace tenon {
 namespace {
@@ -30,22 +31,18 @@ constexpr std::string_view validation_prefix = "val_";
 
 using Results = std::map<std::string, double>;
 
-Results evaluate_feed(TrainingSession& session, const SessionFile& settings, Feed& feed) {
-  std::map<std::string, Mean> means;
+Results evaluate_feed(TrainingSession& session, Feed& feed) {
   session.start_validation();
   for (feed.start(std::nullopt, 0); feed.has_next();) {
-    const FedBatch batch = feed.next();
-    const auto evaluate_one = [&](const auto& arrays) { return session.evaluate(arrays); };
-    const auto more = within([&] { return feed.key(); }, [&] { return std::visit(evaluate_one, batch.arrays); });
-    for (const auto& [name, mean] : more) {
-      // A loss that the model computes itself is taken for a mean over the batch.
-      const bool is_own = name == "loss" && !settings.training.loss["type"];
-      const auto samples = static_cast<double>(batch.samples);
-      means[name] += is_own ? Mean{mean.value() * samples, samples} : mean;
-    }
+    FedBatch batch = feed.next();
+    // A loss that the model computes itself counts for the batch's samples, which arrays alone do not tell.
+    if (const auto* arrays = std::get_if<Tensors>(&batch.arrays); arrays != nullptr && session.replicas().count() == 1)
+      batch.arrays = Batch(batch.samples, [whole = *arrays](int64_t, int64_t) { return whole; });
+    const auto evaluate_one = [&](const auto& arrays) { session.evaluate(arrays); };
+    within([&] { return feed.key(); }, [&] { std::visit(evaluate_one, batch.arrays); });
   }
   Results results;
-  for (const auto& [name, mean] : means) results[text(validation_prefix, name)] = mean.value();
+  for (const auto& [name, value] : session.finish_validation()) results[text(validation_prefix, name)] = value;
   return results;
 }
 
@@ -137,7 +134,9 @@ class Loop {
     if (out_of_patience()) {
       progress.say(text("stopped early: ", loop_.monitor.metric, " has not improved in ", stale_, " validations"));
     }
-    if (writes_) save_finite_model(session_, folder_ ? folder_->model() : "");
+    // Merging an adapter copies the weights, which take the place of their packed forms.
+    if (writes_ && has_adapter(session_)) session_.release_programs();
+    if (writes_) save(run_file::model, run_file::adapter);
     progress.say(text("trained ", step_ - first, " steps in ", duration_text(clock.seconds()),
                       folder_ ? "; wrote " + folder_->model().string() : ""));
     return is_complete() ? FitEnd::finished : FitEnd::stopped_early;
@@ -373,7 +372,7 @@ class Loop {
   }
 
   void validate(Progress& progress) {
-    const Results results = evaluate_feed(session_, settings_, *validation_);
+    const Results results = evaluate_feed(session_, *validation_);
     Record logged{step_, batch_ == 0 ? epoch_ : epoch_ + 1, {{"val_loss", results.at("val_loss")}}};
     for (const auto& [name, value] : results) {
       if (name != "val_loss") logged.values.emplace_back(name, value);
@@ -404,11 +403,16 @@ class Loop {
   bool note_result(double value) {
     const bool improves =
         std::isfinite(value) && (!best_ || (maximizes() ? value - *best_ : *best_ - value) > loop_.monitor.min_delta);
-    if (improves && writes_) save_finite_model(session_, folder_ ? folder_->best_model() : "");
+    if (improves && writes_) save(run_file::best_model, run_file::best_adapter);
     stale_ = improves ? 0 : stale_ + 1;
     if (improves) best_ = value;
     if (improves) best_step_ = step_;
     return improves;
+  }
+
+  void save(const char* model, const char* adapter) const {
+    save_finite_model(session_, settings_.output / model, settings_.options);
+    if (has_adapter(session_)) save_adapter(session_, settings_.output / adapter, settings_.options);
   }
 
   bool has_plateau() const { return loop_.schedule.type == Schedule::Type::plateau; }
@@ -485,11 +489,11 @@ FitEnd fit(TrainingSession& session, const SessionFile& settings, const FitOptio
 }
 
 Results evaluate(TrainingSession& session, const SessionFile& settings, const Tensors& arrays) {
-  return evaluate_feed(session, settings, *open_validation_feed(session, settings, arrays, {}));
+  return evaluate_feed(session, *open_validation_feed(session, settings, arrays, {}));
 }
 
 Results evaluate_batches(TrainingSession& session, const SessionFile& settings, const BatchStream& batches) {
-  return evaluate_feed(session, settings, *open_validation_feed(session, settings, {}, batches));
+  return evaluate_feed(session, *open_validation_feed(session, settings, {}, batches));
 }
 
 }  // namespace tenon

@@ -93,20 +93,6 @@ Run class_loss_kernel(Prepare& p) {
   };
 }
 
-bool depends_on(Value value, const Node& source) {
-  Values found = value;
-  for (size_t i = 0; i < found.size(); ++i) {
-    const Node producer = found[i].producer();
-    if (!producer) continue;
-    if (producer == source) return true;
-    const Values operands = producer.inputs().append(producer.captures());
-    for (const Value operand : operands) {
-      if (std::find(found.begin(), found.end(), operand) == found.end()) found.push_back(operand);
-    }
-  }
-  return false;
-}
-
 /// RowLoss in other ops, for the derivatives that the kernel does not give.
 Formula loss_formula(const Node& node) {
   return [&node](const Values& inputs) -> Values {

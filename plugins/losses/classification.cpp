@@ -1,52 +1,31 @@
-// Losses and metrics over classes: ONNX's, Graphcore's and those of session files, as ai.tenon.ClassLoss and its kin.
+// Losses over classes: ONNX's, Graphcore's and those of session files, as ai.tenon.ClassLoss and its kin.
 #include <cmath>
 #include <numeric>
 
-#include "plugins/losses/rules.hpp"
+#include "plugins/losses/classes.hpp"
 
 namespace tenon {
 namespace {
-
-constexpr int64_t torch_ignore_index = -100;
-
-/// ONNX's ops have no such attribute, and keep their classes on axis 1.
-int class_axis(const Rule& node) {
-  return normalize_axis(node.attribute_or<int64_t>("class_axis", 1), node.input(0).rank());
-}
-
-Value classes_last(Value x, int axis) {
-  if (axis == x.rank() - 1) return x;
-  Ints order(x.rank());
-  std::iota(order.begin(), order.end(), 0);
-  std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
-  return transpose(x, order);
-}
-
-/// A target as checked labels for the scores of input 0.
-Value labels_of(const Rule& node, Value target, int axis, const char* ignore_index = "ignore_index") {
-  Attributes attributes = {{"class_axis", axis}};
-  if (node.has_attribute(ignore_index)) attributes.emplace_back("ignore_index", node.attribute<int64_t>(ignore_index));
-  return emit("ai.tenon.Labels", {target, node.input(0)}, attributes);
-}
-
-/// How many labels are not ignored.
-Value count_kept(Value labels, DType dtype) { return cast(sum(cast(labels >= 0, DType::int64)), dtype); }
 
 struct WeightedLoss {
   Value loss;
   Value weight;  // what a mean divides by
 };
 
-/// `weights` is absent or has an entry for each class. The attributes are ClassLoss's.
+/// `weights` is absent or has an entry for each class.
+Value total_weight(Value labels, Value weights, DType dtype) {
+  if (!weights) return count_kept(labels, dtype);
+  // The ignored label, -1, finds the zero at the end.
+  return sum(emit("Gather", {concat({weights, constant(dtype, {1}, Floats{0})}), labels}));
+}
+
+/// The attributes are ClassLoss's.
 WeightedLoss labelled_loss(const Rule& node, Value weights, const Attributes& attributes) {
-  const int axis = class_axis(node);
+  const int axis = class_axis_of(node);
   const Value scores = classes_last(widen(node.input(0)), axis);
   const Value labels = labels_of(node, node.input(1), axis);
   const Value loss = emit("ai.tenon.ClassLoss", {scores, labels, weights}, attributes);
-  if (!weights) return {loss, count_kept(labels, scores.dtype())};
-  // The ignored label, -1, finds the zero at the end.
-  const Value padded = concat({weights, constant(scores.dtype(), {1}, Floats{0})});
-  return {loss, sum(emit("Gather", {padded, labels}))};
+  return {loss, total_weight(labels, weights, scores.dtype())};
 }
 
 Value onnx_loss(const Rule& node, bool softmax) {
@@ -64,14 +43,6 @@ Values session_loss(const Rule& node, const Attributes& attributes) {
   return session_outputs(node, loss, weight);
 }
 
-/// Whether the target has a value for each class, rather than a label. A class axis of size 1 holds labels.
-bool has_probabilities(const Rule& node) {
-  const Value target = node.input(1);
-  if (target.rank() != node.input(0).rank()) return false;
-  const Dim classes = target.dim(class_axis(node));
-  return classes.known() ? classes.raw() != 1 : floats.contains(target.dtype());
-}
-
 Values cross_entropy(Rule& node) {
   const auto smoothing = node.attribute<double>("label_smoothing");
   require(smoothing >= 0 && smoothing <= 1, "label_smoothing is ", smoothing, ", but must be between 0 and 1");
@@ -79,7 +50,7 @@ Values cross_entropy(Rule& node) {
 
   const auto ignored = node.attribute<int64_t>("ignore_index");
   require(ignored < 0, "ignore_index is ", ignored, ", but a target of class probabilities has no labels to ignore");
-  const int axis = class_axis(node);
+  const int axis = class_axis_of(node);
   const Value logits = classes_last(widen(node.input(0)), axis);
   const Value classes = cast(squeeze(shape_of(logits, -1), {0}), logits.dtype());
   Value target = classes_last(fit_target(node.input(1), widen(node.input(0))), axis);
@@ -90,16 +61,17 @@ Values cross_entropy(Rule& node) {
   return session_outputs(node, -sum(target * emit("LogSoftmax", {logits})), count_of(logits) / classes);
 }
 
-Values accuracy(Rule& node) {
-  const Value scores = widen(node.input(0));
-  const int axis = class_axis(node);
-  require(!(scores.dim(axis) == 1), "the output has the shape ", scores.dims(),
-          " and so one class; the metric for single logits is binary_accuracy");
-  const auto best = [&](Value x) { return emit("ArgMax", {x}, {{"axis", axis}, {"keepdims", 0}}); };
-  const Value labels =
-      has_probabilities(node) ? best(fit_target(node.input(1), scores)) : labels_of(node, node.input(1), axis);
-  const Value correct = sum(cast(equal(best(scores), labels), DType::int64));
-  return session_outputs(node, correct, count_kept(labels, DType::int64));
+/// With p the label's probability, (1 - p)^gamma times its cross-entropy.
+Values focal_loss(Rule& node) {
+  const int axis = class_axis_of(node);
+  const Value scores = classes_last(widen(node.input(0)), axis);
+  const Value labels = labels_of(node, node.input(1), axis);
+  const Value entropy = emit("ai.tenon.ClassLoss", {scores, labels}, {{"reduction", "none"}});
+  const Value factor = focal_factor(node, 1 - emit("Exp", {-entropy}));
+  const Value weights = class_weights(node);
+  const Value losses =
+      weights ? emit("ai.tenon.ClassLoss", {scores, labels, weights}, {{"reduction", "none"}}) : entropy;
+  return session_outputs(node, sum(factor * losses), total_weight(labels, weights, scores.dtype()));
 }
 
 Values graphcore_nll(Rule& node) {
@@ -139,9 +111,38 @@ Op onnx_schema(Op op, const char* scores, const char* labels, const char* weight
       .choice("reduction", {"mean", "sum", "none"});
 }
 
-Op labelled_schema(Op op) { return op.attribute("class_axis", 1).attribute("ignore_index", torch_ignore_index); }
-
 }  // namespace
+
+/// ONNX's ops have no such attribute, and keep their classes on axis 1.
+int class_axis_of(const Rule& node) {
+  return normalize_axis(node.attribute_or<int64_t>("class_axis", 1), node.input(0).rank());
+}
+
+Value classes_last(Value x, int axis) {
+  if (axis == x.rank() - 1) return x;
+  Ints order(x.rank());
+  std::iota(order.begin(), order.end(), 0);
+  std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
+  return transpose(x, order);
+}
+
+Value labels_of(const Rule& node, Value target, int axis, const char* ignore_index) {
+  Attributes attributes = {{"class_axis", axis}};
+  if (node.has_attribute(ignore_index)) attributes.emplace_back("ignore_index", node.attribute<int64_t>(ignore_index));
+  return emit("ai.tenon.Labels", {target, node.input(0)}, attributes);
+}
+
+Value count_kept(Value labels, DType dtype) { return cast(sum(cast(labels >= 0, DType::int64)), dtype); }
+
+/// A class axis of size 1 holds labels.
+bool has_probabilities(const Rule& node) {
+  const Value target = node.input(1);
+  if (target.rank() != node.input(0).rank()) return false;
+  const Dim classes = target.dim(class_axis_of(node));
+  return classes.known() ? classes.raw() != 1 : floats.contains(target.dtype());
+}
+
+Op labelled_schema(const Op& op) { return op.attribute("class_axis", 1).attribute("ignore_index", torch_ignore_index); }
 
 TENON_OPS(pack) {
   onnx_schema(pack.op("SoftmaxCrossEntropyLoss", 12), "scores", "labels", "weights")
@@ -175,9 +176,13 @@ TENON_OPS(pack) {
       })
       .example("[5, 19], int64[5] in 0..18");
 
-  labelled_schema(session_op(pack, "Accuracy", "metric:accuracy"))
-      .doc("The share of labels whose class has the highest output.")
-      .expansion(accuracy);
+  labelled_schema(session_op(pack, "FocalLoss", "loss:focal"))
+      .doc("The cross-entropy with each label, times (1 - its probability)^gamma.")
+      .attribute("gamma", 2.0)
+      .optional<Floats>("weight")
+      .choice("reduction", {"mean", "sum"})
+      .expansion(focal_loss)
+      .example("[5, 19], int64[5] in 0..18");
 
   graphcore_loss(pack, "Nll")
       .doc("Minus the log of each label's probability, with the classes on the last axis.")

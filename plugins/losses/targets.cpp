@@ -1,5 +1,6 @@
 // Targets: checking them against the output that they belong to, and bringing them into its form.
 #include <cmath>
+#include <unordered_set>
 
 #include "plugins/losses/rules.hpp"
 
@@ -85,6 +86,35 @@ Values session_outputs(const Rule& node, Value total, Value weight) {
   const DType dtype = node.input(0).dtype();
   const bool divides = node.attribute_or<std::string_view>("reduction", "mean") == "mean";
   return {cast(total, dtype), divides ? cast(weight, dtype) : scalar(dtype, 0)};
+}
+
+Op result_op(const Pack& pack, const char* op_type, const char* role) {
+  return pack.op("ai.tenon", op_type, 1)
+      .role(role)
+      .input("sum", DType::float64, param::setting)
+      .input("weight", DType::float64, param::setting)
+      .output("result", DType::float64);
+}
+
+Value focal_factor(const Rule& node, Value miss) {
+  const auto gamma = node.attribute<double>("gamma");
+  require(gamma >= 0, "gamma is ", gamma, ", but must not be negative");
+  // At 0, a power below 1 has no slope.
+  constexpr double least_miss = 1e-30;
+  return emit("Pow", {emit("Max", {miss, scalar(miss.dtype(), least_miss)}), scalar(miss.dtype(), gamma)});
+}
+
+bool depends_on(Values values, const Node& source) {
+  std::unordered_set<const TenonValue*> seen;
+  while (!values.empty()) {
+    const Value value = values.back();
+    values.pop_back();
+    const Node producer = value.producer();
+    if (!producer || !seen.insert(value.handle()).second) continue;
+    if (producer == source) return true;
+    values.append(producer.inputs()).append(producer.captures());
+  }
+  return false;
 }
 
 Value vector_attribute(const Rule& node, const char* name, DType dtype) {

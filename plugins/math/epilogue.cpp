@@ -9,7 +9,7 @@ namespace {
 
 /// The ops whose schemas are with_epilogue().
 constexpr const char* fused_products[] = {"ai.tenon.FusedMatMul", "ai.tenon.QuantizedMatMul", "ai.tenon.QuantizedConv",
-                                          "ai.tenon.PackedDequantizeMatMul"};
+                                          "ai.tenon.PackedDequantizeMatMul", "ai.tenon.AdjointMatMul"};
 
 /// The product that gives a float32 value, if its epilogue has no activation yet.
 Node open_product(Value y) {

@@ -10,12 +10,22 @@ namespace {
 
 constexpr TypeSet product_types = floats | DType::int32 | DType::int64 | DType::uint32 | DType::uint64;
 
+/// A smaller frozen weight keeps a transposed copy for the backward pass, which is faster on few rows.
+constexpr int64_t least_shared_weight = 1 << 16;
+
 Value matmul(Value a, Value b) { return emit("MatMul", {a, b}); }
 
 Value transpose_matrices(Value x) { return transpose(x, matrix_transposition(x.rank())); }
 
 /// All the rows of a tensor, as one matrix.
 Value stack_rows(Value x) { return x.has_rank() && x.rank() == 2 ? x : emit("Flatten", {x}, {{"axis", -1}}); }
+
+/// dy b'. A frozen weight's transpose would be a second copy of it.
+Value times_transposed(const Gradient& g, Value dy, Value b) {
+  const bool is_frozen = g.training() && b.constant() && b.count() >= least_shared_weight;
+  const bool gets_packed = g.device() == "cpu" && b.dtype() == DType::float32 && !g.allows_bf16();
+  return is_frozen && gets_packed ? emit("ai.tenon.AdjointMatMul", {dy, b}) : matmul(dy, transpose_matrices(b));
+}
 
 void matmul_gradient(Gradient& g) {
   require(g.input(1).has_rank() && (g.input(1).rank() <= 2 || g.input(0).has_rank()),
@@ -27,7 +37,7 @@ void matmul_gradient(Gradient& g) {
   if (b.rank() == 2) {
     // A matrix that the whole batch shares gets its gradient from one product.
     const Value db = matmul(transpose(stack_rows(g.input(0)), {1, 0}), stack_rows(dy));
-    if (g.needs(0)) g.set(0, matmul(dy, transpose_matrices(b)));
+    if (g.needs(0)) g.set(0, times_transposed(g, dy, b));
     g.set(1, column ? squeeze(db, {1}) : db);
     return;
   }

@@ -30,6 +30,8 @@ struct TrainingOptions {
   Setting accumulate_by;
   Setting stop_gradient;
   Setting tie_weights;
+  Setting lora;  ///< this and `head` change the model, which open_training() in tenon/tuning.hpp does
+  Setting head;
 };
 
 /// Why an initializer trains, or does not.
@@ -76,7 +78,7 @@ class TrainingSession {
   TrainingSession& operator=(TrainingSession&&) noexcept;
   ~TrainingSession();
 
-  /// The model's inputs that the loss needs, but for those that are state, and then the loss's own.
+  /// The model's inputs that the loss and the metrics need, but for those that are state, and then their own.
   const std::vector<ValueInfo>& inputs() const;
   /// Every float initializer.
   const std::vector<WeightInfo>& initializers() const;
@@ -112,6 +114,8 @@ class TrainingSession {
   /// "loss" and each metric, from the model's inference form.
   std::map<std::string, Mean> evaluate(const Tensors& batch);
   std::map<std::string, Mean> evaluate(const Batch& batch);
+  /// The results over all batches since start_validation(). They are exact for what is no mean too, as F1 is not.
+  std::map<std::string, double> finish_validation();
   /// Of one of those results. A metric's pack declares it.
   bool lower_is_better(const std::string& result) const;
   /// Each weight's gradient, with no update.
@@ -122,6 +126,10 @@ class TrainingSession {
   Tensors run(const Tensors& inputs, const std::vector<std::string>& fetch);
   const std::vector<ValueInfo>& model_inputs() const;
   const std::vector<ValueInfo>& model_outputs() const;
+  /// The terms of the loss that the model computes itself.
+  std::vector<std::string> own_losses() const;
+  /// Frees the compiled steps, with their packed weights and their working memory. A later call compiles them again.
+  void release_programs();
 
   /// Copies of the weights that train, under the file's names.
   Tensors weights() const;

@@ -68,9 +68,10 @@ class Generation {
 /// Copies share the weights. Any number of threads may use one at once.
 class Generator {
  public:
-  /// `folder` has a tokenizer.json, and a decoder in itself or in onnx/. `model` picks one of several.
+  /// `folder` has a tokenizer.json, and a decoder in itself or in onnx/. `model` picks one of several, and `adapter` is
+  /// a folder in PEFT's layout.
   explicit Generator(const std::filesystem::path& folder, const SessionOptions& options = {},
-                     const std::filesystem::path& model = {});
+                     const std::filesystem::path& model = {}, const std::filesystem::path& adapter = {});
 
   Generation generate(std::string_view prompt, const GenerationOptions& options = {}) const;
   Generation generate(Tokens prompt, GenerationOptions options = {}) const;

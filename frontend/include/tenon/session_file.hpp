@@ -62,12 +62,13 @@ struct SessionFile {
   /// `overrides` are written "train.optimizer.lr=0.1".
   static SessionFile load(const std::filesystem::path& file, const std::vector<std::string>& overrides = {});
 
-  /// Loads `model`, which must be given.
+  /// Loads `model`, which must be given. With `adapter`, use load_adapted_model() of tenon/tuning.hpp instead.
   Model load_model() const;
 
   Setting settings;  ///< as they were written
   std::filesystem::path model;
-  std::filesystem::path output;  ///< empty: training writes nothing
+  std::filesystem::path adapter;  ///< empty for none
+  std::filesystem::path output;   ///< empty: training writes nothing
   SessionOptions options;
   TrainingOptions training;
   DataOptions data;

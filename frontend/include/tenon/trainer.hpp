@@ -55,8 +55,10 @@ std::map<std::string, double> evaluate(TrainingSession& session, const SessionFi
 std::map<std::string, double> evaluate_batches(TrainingSession& session, const SessionFile& settings,
                                                const BatchStream& batches);
 
-/// As TrainingSession::save, but a state that is not finite is refused.
-void save_finite_model(const TrainingSession& session, const std::filesystem::path& file);
+/// Saves the session's shipped_model(), or to a .safetensors file its parameters. A state that is not finite is
+/// refused.
+void save_finite_model(const TrainingSession& session, const std::filesystem::path& file,
+                       const SessionOptions& options = {});
 
 /// The session's state alone, for a loop of the caller's own. Loading takes the checkpoints of fit() too. A state
 /// that is not finite is refused.

@@ -67,20 +67,24 @@ def _calling(callbacks: Sequence[Callback]) -> Callable[[str], bool]:
     return on_record
 
 
+def _read(model: ModelSource, settings: _native.Settings) -> _native.Model:
+    if isinstance(model, str | os.PathLike):
+        return settings.load(model)
+    if isinstance(model, bytes | bytearray | memoryview):
+        return _native.Model.from_bytes(bytes(model))
+    if isinstance(model, Buildable):
+        return model.model()
+    if hasattr(model, "SerializeToString"):
+        return _native.Model.from_bytes(model.SerializeToString())
+    raise _native.Error(f"the model is a {type(model).__name__}; expected a path, bytes or a ModelProto")
+
+
 def _load(model: ModelSource, keywords: Mapping[str, Any]) -> tuple[_native.Model, _native.Settings]:
     if isinstance(model, str | os.PathLike) and _native.is_session_file(model):
         settings = _native.Settings.read(model, _as_text(keywords))
         return settings.load_model(), settings
     settings = _native.Settings().with_keywords(_as_text(keywords))
-    if isinstance(model, str | os.PathLike):
-        return settings.load(model), settings
-    if isinstance(model, bytes | bytearray | memoryview):
-        return _native.Model.from_bytes(bytes(model)), settings
-    if isinstance(model, Buildable):
-        return model.model(), settings
-    if hasattr(model, "SerializeToString"):
-        return _native.Model.from_bytes(model.SerializeToString()), settings
-    raise _native.Error(f"the model is a {type(model).__name__}; expected a path, bytes or a ModelProto")
+    return settings.adapted(_read(model, settings)), settings
 
 
 def _choose_device(providers: Sequence[Provider], devices: Sequence[str]) -> str:
