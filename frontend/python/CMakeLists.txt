@@ -7,7 +7,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 find_package(nanobind CONFIG REQUIRED)
 
 set(package ${PROJECT_BINARY_DIR}/python/tenon)
-nanobind_add_module(tenon_python NB_SUPPRESS_WARNINGS arrays.cpp builder.cpp fit.cpp module.cpp text.cpp training.cpp)
+nanobind_add_module(tenon_python NB_SUPPRESS_WARNINGS arrays.cpp builder.cpp fit.cpp module.cpp ops.cpp text.cpp
+                    training.cpp)
 target_link_libraries(tenon_python PRIVATE tenon_frontend Python::NumPy)
 target_compile_definitions(tenon_python PRIVATE TENON_VERSION="${PROJECT_VERSION}")
 set_target_properties(tenon_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})

@@ -10,6 +10,7 @@
 #include "frontend/python/arrays.hpp"
 #include "frontend/python/builder.hpp"
 #include "frontend/python/gil.hpp"
+#include "frontend/python/ops.hpp"
 #include "frontend/python/text.hpp"
 #include "frontend/python/training.hpp"
 #include "tenon/packs.hpp"
@@ -300,5 +301,6 @@ NB_MODULE(_native, module) {
   bind_inference(module);
   bind_training(module);
   bind_builder(module);
+  bind_ops(module);
   bind_text(module);
 }

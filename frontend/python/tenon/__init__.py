@@ -6,9 +6,11 @@ from types import ModuleType
 from tenon import _native
 from tenon._builder import Builder
 from tenon._native import Error, NodeArg, StatefulSession, Tokenizer, TokenSequence, __version__
+from tenon._ops import Op, op
 from tenon._packs import find_pack_folders
 from tenon._sessions import InferenceSession, TrainingSession, grad
 from tenon._text import Generator
+from tenon._values import Value, emit
 
 __all__ = [
     "Builder",
@@ -16,12 +18,16 @@ __all__ = [
     "Generator",
     "InferenceSession",
     "NodeArg",
+    "Op",
     "StatefulSession",
     "TokenSequence",
     "Tokenizer",
     "TrainingSession",
+    "Value",
     "__version__",
+    "emit",
     "grad",
+    "op",
     "prefix",
 ]
 
