@@ -27,6 +27,7 @@ foreach(source ${packs})
   set_target_properties(test_pack_${name} PROPERTIES OUTPUT_NAME ${name}
                         LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/packs/${name})
 endforeach()
+target_compile_options(test_pack_scan PRIVATE -O2)  # the checker runs it thousands of times
 
 # core/builder/test_examples.py runs it.
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples/builder examples/builder)

@@ -15,6 +15,7 @@
 #include "core/run/pool.hpp"
 #include "core/support/limits.hpp"
 #include "tenon/sdk/error.hpp"
+#include "tenon/trial.hpp"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -31,6 +32,7 @@ struct TenonTeam {
   std::atomic<int> size = 0;  // 0 until the members are known
   std::atomic<bool> failed = false;
   std::string error;
+  tenon::Conductor* conductor = nullptr;
   alignas(64) std::atomic<int> waiting = 0;
   std::atomic<int> latest_core = -1;  // of the member that came to the barrier most recently
   alignas(64) std::atomic<unsigned> generation = 0;
@@ -51,6 +53,7 @@ void set_float_mode(unsigned long /*mode*/) {}
 #endif
 
 thread_local int thread_limit = 1;
+thread_local Conductor* conductor = nullptr;
 int64_t largest_grain = INT64_MAX;
 
 /// Offers work(offer) to `count` workers, numbering the offers from 1. A thread has one set of offers out at a time.
@@ -69,11 +72,19 @@ std::span<Offer> offer_work(int count, F& work) {
   return {offers.get(), static_cast<size_t>(count)};
 }
 
+template <class F>
+Conductor::Part on_any_thread(F part) {
+  return [part](int index) {
+    const ThreadScope alone(1);
+    part(index);
+  };
+}
+
 TenonStatus parallel_for(int64_t count, int64_t grain, TenonStatus (*body)(void*, int64_t, int64_t, int32_t),
                          void* user) {
   if (count <= 0) return TENON_OK;
-  const auto ranges =
-      static_cast<int>(std::min<int64_t>(thread_limit, count / std::clamp<int64_t>(grain, 1, largest_grain)));
+  auto ranges = static_cast<int>(std::min<int64_t>(thread_limit, count / std::clamp<int64_t>(grain, 1, largest_grain)));
+  if (ranges > 1 && conductor != nullptr) ranges = std::min(ranges, conductor->most_ranges);
   // One range leaves the threads to whatever the body calls.
   if (ranges <= 1) return body(user, 0, count, 0);
   const ThreadScope nested(1);
@@ -82,6 +93,10 @@ TenonStatus parallel_for(int64_t count, int64_t grain, TenonStatus (*body)(void*
     const auto start = [&](int64_t part) { return count / ranges * part + std::min(part, count % ranges); };
     team.report(body(user, start(range), start(range + 1), range));
   };
+  if (conductor != nullptr) {
+    conductor->run_ranges(ranges, on_any_thread(run_range));
+    return team.status();
+  }
   auto work = [run_range](Offer& offer) { run_range(offer.index); };
   const std::span<Offer> offers = offer_work(ranges - 1, work);
   run_range(0);
@@ -105,6 +120,12 @@ TenonStatus run_team(int32_t limit, double multiplications, TenonStatus (*body)(
   const int helpers = std::max(std::min(limit, thread_limit) - 1, 0);
   const ThreadScope nested(1);
   TenonTeam team;
+  if (helpers > 0 && conductor != nullptr) {
+    team.conductor = conductor;
+    team.size = std::min(helpers + 1, conductor->most_members);
+    conductor->run_team(team.size, on_any_thread([&](int index) { team.report(body(user, &team, index, team.size)); }));
+    return team.status();
+  }
   auto work = [=, &team](Offer& offer) {
     wait_until([&] { return team.size.load(std::memory_order_acquire) != 0; });
     team.report(body(user, &team, offer.index, team.size));
@@ -122,7 +143,7 @@ TenonStatus run_team(int32_t limit, double multiplications, TenonStatus (*body)(
   return team.status();
 }
 
-TenonStatus barrier(TenonTeam* team) {
+void await_members(TenonTeam* team) {
   const unsigned generation = team->generation.load(std::memory_order_acquire);
   const int core = sched_getcpu();
   const bool shares_core = team->latest_core.exchange(core, std::memory_order_relaxed) == core;
@@ -138,6 +159,14 @@ TenonStatus barrier(TenonTeam* team) {
     if (team->crowded.load(std::memory_order_relaxed)) std::this_thread::yield();
     return false;
   });
+}
+
+TenonStatus barrier(TenonTeam* team) {
+  if (team->conductor != nullptr) {
+    team->conductor->barrier();
+  } else {
+    await_members(team);
+  }
   return team->failed ? set_error("another thread of the team failed") : TENON_OK;
 }
 
@@ -163,6 +192,11 @@ ThreadScope::~ThreadScope() {
   if ((outer_float_mode_ & flush_to_zero) == 0) set_float_mode(outer_float_mode_);
   thread_limit = outer_threads_;
 }
+
+Conductor::Conductor(int ranges, int members)
+    : most_ranges(ranges), most_members(members), outer_(std::exchange(conductor, this)) {}
+
+Conductor::~Conductor() { conductor = outer_; }
 
 void ignore_grains() { largest_grain = 1; }
 

@@ -1,6 +1,9 @@
 #include "tenon/trial.hpp"
 
+#include <utility>
+
 #include "core/compile/differentiate.hpp"
+#include "core/compile/region.hpp"
 #include "core/session/compilation.hpp"
 #include "core/tensor/device.hpp"
 
@@ -24,8 +27,10 @@ Trial::Node describe_instruction(const Program::Instruction& instruction) {
                         .only_checks = node.only_checks,
                         .input_count = node.input_count,
                         .inputs = instruction.inputs,
-                        .outputs = instruction.outputs};
+                        .outputs = instruction.outputs,
+                        .optional_outputs = {instruction.optional_outputs.begin(), instruction.optional_outputs.end()}};
   for (size_t i = 0; i < node.inputs.size(); ++i) described.is_read.push_back(node.reads(i));
+  if (const Region* region = region_of(node)) described.claimed_nodes = region->graph->nodes.size();
   return described;
 }
 
@@ -68,6 +73,31 @@ Model model_of_op(const Schema& op, const std::vector<ValueInfo>& inputs, size_t
   return Model(model);
 }
 
+Model chained(const Model& first, const Model& second, bool keeps_link) {
+  const auto model = std::make_shared<ir::Model>(first.ir());
+  model->graph = ir::clone(*model->graph);
+  model->opsets.insert(second.ir().opsets.begin(), second.ir().opsets.end());
+  ir::Graph& graph = *model->graph;
+  const std::vector<ir::Output> earlier = std::exchange(graph.outputs, {});
+  const std::string prefix = text("node ", graph.nodes.size(), ": ");
+  ir::Node node = *second.ir().graph->nodes.at(0);
+  node.position = 0;  // the last
+  node.inputs.at(0) = earlier.at(0).value;
+  for (ir::Value*& input : std::span(node.inputs).subspan(1)) {
+    if (input == nullptr) continue;
+    input = graph.add_value(prefix + input->name, input->type);
+    (input->is_constant() ? graph.initializers : graph.inputs).push_back(input);
+  }
+  for (ir::Value*& output : node.outputs) {
+    const bool is_result = output->is_result;
+    output = graph.add_value(prefix + output->name, {});
+    if (is_result) graph.add_output(output->name, output);
+  }
+  graph.add_node(std::move(node));
+  graph.outputs.insert(graph.outputs.end(), earlier.begin() + (keeps_link ? 0 : 1), earlier.end());
+  return Model(model);
+}
+
 Workbench::Workbench(const SessionOptions& options, const std::string& without_pack) {
   Context context = make_context(options);
   std::vector<const LoadedPack*> packs = context.registry->packs();
@@ -80,6 +110,13 @@ Workbench::Workbench(const SessionOptions& options, const std::string& without_p
 }
 
 const std::string& Workbench::device() const { return context_->device; }
+
+std::optional<std::string> Workbench::device_of_regions(const std::string& pack) const {
+  for (const LoadedPack* used : context_->registry->used()) {
+    if (used->name == pack && used->region_compiler) return used->region_compiler->device;
+  }
+  return std::nullopt;
+}
 
 Trial Workbench::compile(const Model& model, const TrialOptions& options) const {
   const std::shared_ptr<ir::Graph> source = ir::clone(*model.ir().graph);
@@ -129,7 +166,8 @@ std::vector<Tensor> Trial::run(const std::vector<Tensor>& feeds) const {
   return program_->run(given, 0);
 }
 
-Trial::Results Trial::run_node(size_t node, const std::vector<Tensor>& inputs, const Allocator& allocator) const {
+Trial::Results Trial::run_node(size_t node, const std::vector<Tensor>& inputs, const Allocator& allocator,
+                               const std::vector<int>& unread) const {
   const Program::Instruction& instruction = program_->instructions.at(node);
   const ir::Node& lowered = *instruction.node;
   Results results{std::vector<Tensor>(lowered.outputs.size())};
@@ -148,6 +186,10 @@ Trial::Results Trial::run_node(size_t node, const std::vector<Tensor>& inputs, c
   call.runtime = instruction.runtime;
   call.run_key = &key;
   call.infer();
+  for (const int i : unread) {
+    results.outputs.at(i) = {};
+    call.set_output(i, made[i] = nullptr);
+  }
   // No kernel is needed if the shape rule gave the values.
   const auto is_known = [](const Tensor* output) { return output == nullptr || output->has_value(); };
   if (lowered.only_checks || (!made.empty() && std::ranges::all_of(made, is_known))) return results;

@@ -42,6 +42,20 @@ void require_close(const std::string& name, const Tensor& got, const Tensor& wan
   }
 }
 
+double distance(const Tensor& a, const Tensor& b) {
+  if (!a.has_shape() || !b.has_shape() || a.dtype() == DType::string) return 0;
+  if (a.shape() != b.shape()) return HUGE_VAL;
+  if (!floats.contains(a.dtype())) return bytes_of(a) == bytes_of(b) ? 0 : HUGE_VAL;
+  const std::vector<double> xs = a.to_vector<double>();
+  const std::vector<double> ys = b.to_vector<double>();
+  double largest = 0;
+  for (size_t i = 0; i < xs.size(); ++i) {
+    if (xs[i] == ys[i] || (std::isnan(xs[i]) && std::isnan(ys[i]))) continue;
+    largest = std::max(largest, std::isfinite(xs[i] - ys[i]) ? std::abs(xs[i] - ys[i]) : HUGE_VAL);
+  }
+  return largest;
+}
+
 Tolerance rounding_of(const Tensor& wanted, const std::vector<Tensor>& inputs) {
   const bool has_float32 = std::ranges::find(inputs, DType::float32, &Tensor::dtype) != inputs.end();
   const DType dtype = wanted.dtype() == DType::float64 && has_float32 ? DType::float32 : wanted.dtype();

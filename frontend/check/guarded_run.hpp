@@ -2,33 +2,25 @@
 #pragma once
 
 #include <functional>
-#include <stdexcept>
 
+#include "frontend/check/fault.hpp"
 #include "tenon/trial.hpp"
 
 namespace tenon::checking {
 
-/// A pack has broken its contract. It is no Error, with which a pack refuses an input.
-struct Fault : std::runtime_error {
-  using runtime_error::runtime_error;
+/// Whose kernels are watched, and how closely.
+struct Guard {
+  std::string pack;
+  std::function<void(const Schema&, const KernelInfo&)> has_run;
+  /// Also puts a closed page after each input, and leaves out optional outputs.
+  bool is_thorough = false;
+  /// Null, or has the kernels searched for races; see check_races.
+  std::function<bool(const std::string& configuration)> is_new;
 };
 
-/// Calls f, and turns an Error into a Fault that starts with `what`.
-template <class F>
-auto or_fault(const std::string& what, F f) {
-  try {
-    return f();
-  } catch (const Error& error) {
-    throw Fault(what + ": " + error.what());
-  }
-}
-
-using KernelObserver = std::function<void(const Schema&, const KernelInfo&)>;
-
-/// Gives the trial's outputs. It is a Fault if a kernel of `pack` writes outside its outputs and scratch, leaves an
+/// Gives the trial's outputs. It is a Fault if a watched kernel writes outside its outputs and scratch, leaves an
 /// element unwritten, reads what it has not been given, or is wrong in the place of an input that it may overwrite; or
 /// if a result is not as the shape rules said.
-std::vector<Tensor> run_guarded(const Trial& trial, const std::vector<Tensor>& feeds, const std::string& pack,
-                                const KernelObserver& has_run);
+std::vector<Tensor> run_guarded(const Trial& trial, const std::vector<Tensor>& feeds, const Guard& guard);
 
 }  // namespace tenon::checking

@@ -26,6 +26,7 @@ struct Subject {
   Workbench on_cpu;
   Workbench without_pack;
   std::vector<Workbench> on_devices;  ///< that it has kernels for, and that are present
+  bool is_quick = false;
 };
 
 /// "com.acme.Cube-1"
@@ -35,8 +36,9 @@ std::string gradient_part(const Schema& op);
 std::string expansion_part(const Schema& op);
 std::string rewrite_part(const std::string& name);
 
-/// Runs the op's examples, and those that its schema suggests, through every check that applies. For an op to which
-/// the pack gives nothing itself, that is only the pack's devices, on which the op's gradient or expansion may run.
+/// Runs the op's examples, those that its schema suggests, and their variations, through every check that applies. For
+/// an op to which the pack gives nothing itself, that is only the pack's devices, on which the op's gradient or
+/// expansion may run.
 void check_op(const Subject& subject, const OpInfo& op, bool devices_only, Findings& findings);
 
 }  // namespace tenon::checking

@@ -14,11 +14,19 @@ namespace tenon::checking {
 struct Report {
   std::string pack;  ///< its name and versions; empty if it does not load
   std::vector<std::string> faults;
+  std::vector<std::string> notes;                ///< what it hides of other packs, and they of it
   std::set<std::string> checked;                 ///< its parts
   std::map<std::string, std::string> unchecked;  ///< with the reasons
 };
 
-/// `options` find the other packs. An op may take `seconds`. This process must not have started a thread.
-Report check_pack(const std::filesystem::path& file, SessionOptions options, unsigned seconds);
+struct Request {
+  std::filesystem::path file;
+  unsigned seconds;  ///< that one sample may take
+  bool is_quick;     ///< no example is varied, and races are left to chance
+  std::string op;    ///< the only one to check, with or without its domain; or empty
+};
+
+/// `options` find the other packs. This process must not have started a thread.
+Report check_pack(const Request& request, SessionOptions options);
 
 }  // namespace tenon::checking

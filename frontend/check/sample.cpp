@@ -1,6 +1,5 @@
 #include "frontend/check/sample.hpp"
 
-#include <charconv>
 #include <cmath>
 #include <optional>
 
@@ -13,64 +12,9 @@ namespace {
 constexpr int onnx_opset = 29;    // of examples, as of the SDK's rules
 constexpr int64_t free_size = 3;  // of a dimension that an example leaves open, and the length of a sequence
 
-/// Reads an example's operands from left to right.
-class Cursor {
- public:
-  explicit Cursor(std::string_view chars) : rest_(chars) {}
-
-  bool at_end() { return skip_spaces().empty(); }
-  bool take(std::string_view token) {
-    const bool is_next = skip_spaces().starts_with(token);
-    if (is_next) rest_.remove_prefix(token.size());
-    return is_next;
-  }
-  void expect(std::string_view token) { require(take(token), "expected '", token, "' at '", rest_, "'"); }
-
-  double number() {
-    // "0..4" is two numbers.
-    const std::string_view digits = skip_spaces().substr(0, rest_.find(".."));
-    double value = 0;
-    const auto [stop, failure] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-    require(failure == std::errc(), "expected a number at '", rest_, "'");
-    rest_.remove_prefix(stop - digits.data());
-    return value;
-  }
-
-  std::vector<double> numbers_until(std::string_view close) {
-    std::vector<double> items;
-    for (; !take(close); take(",")) items.push_back(number());
-    return items;
-  }
-
-  /// Takes the bracket that opens a shape, and the element type before it if there is one.
-  std::optional<DType> open_shape() {
-    for (const DType dtype : any_or_string.members()) {
-      if (take(to_text(dtype) + "[")) return dtype;
-    }
-    expect("[");
-    return std::nullopt;
-  }
-
- private:
-  std::string_view skip_spaces() {
-    rest_.remove_prefix(std::min(rest_.find_first_not_of(" \n"), rest_.size()));
-    return rest_;
-  }
-
-  std::string_view rest_;
-};
-
 bool picks_kernel(const OpInfo& op, const Parameter& parameter) {
   return op.type_variables.empty() ? &parameter == op.inputs.data()
                                    : parameter.type_variable == op.type_variables[0].first;
-}
-
-DType default_type(const OpInfo& op, const Parameter& parameter, DType tried) {
-  const bool follows = picks_kernel(op, parameter) || floats.contains(tried);
-  for (const DType dtype : {follows ? tried : DType::float32, DType::float32, DType::int64}) {
-    if (parameter.types.contains(dtype)) return dtype;
-  }
-  return parameter.types.members().at(0);
 }
 
 /// A model in ONNX's text syntax, which may use the op's domain.
@@ -91,37 +35,65 @@ Sample graph_sample(const OpInfo& op, const std::string& example, Random& random
   return sample;
 }
 
-struct Operand {
+/// How a model takes an operand.
+struct Given {
   ValueInfo declared;  ///< without a name if it is absent, and with data if its elements are listed
   Tensor fed;          ///< for any other
 };
 
-Operand read_operand(Cursor& cursor, const Parameter& parameter, DType dtype, Random& random) {
-  if (cursor.take("_")) return {};
-  dtype = cursor.open_shape().value_or(dtype);
-  const std::vector<double> sizes = cursor.numbers_until("]");
-  const Shape shape(sizes.begin(), sizes.end());
-  if (cursor.take("{")) {
-    const Tensor listed(dtype, shape);
-    const std::vector<double> items = cursor.numbers_until("}");
-    require(std::ssize(items) == listed.count(), items.size(), " elements do not fill the shape ", shape);
-    require(!unsigned_ints.contains(dtype) || std::ranges::all_of(items, [](double item) { return item >= 0; }),
+Given make_operand(const Operand& operand, const Parameter& parameter, DType dtype, Random& random) {
+  if (!operand.is_present) return {};
+  if (const auto& items = operand.elements) {
+    const Tensor listed(dtype, operand.shape);
+    require(std::ssize(*items) == listed.count(), items->size(), " elements do not fill the shape ", operand.shape);
+    require(!unsigned_ints.contains(dtype) || std::ranges::all_of(*items, [](double item) { return item >= 0; }),
             "a negative number does not fit ", dtype);
-    store_as(dtype, items.data(), listed.count(), listed.raw());
+    store_as(dtype, items->data(), listed.count(), listed.raw());
     return {{parameter.name, listed}};
   }
-  double low = floats.contains(dtype) ? -1 : 0;
-  double high = 1;
-  if (cursor.take("in")) {
-    low = cursor.number();
-    cursor.expect("..");
-    high = cursor.number();
-  }
+  const auto [low, high] = operand.range.value_or(default_range(dtype));
   std::vector<Tensor> items(parameter.has(TENON_PARAM_SEQUENCE) ? free_size : 1);
-  for (Tensor& item : items) item = random_tensor(dtype, shape, random, low, high);
-  Tensor type = Tensor::of_type(dtype, unknown_dims(shape.size()));
+  for (Tensor& item : items) item = random_tensor(dtype, operand.shape, random, low, high);
+  Tensor type = Tensor::of_type(dtype, unknown_dims(operand.shape.size()));
   if (parameter.has(TENON_PARAM_SEQUENCE)) type.set_kind(TENON_SEQUENCE, 0);
   return {{parameter.name, type}, type.is_sequence() ? Tensor::sequence(dtype, items) : items[0]};
+}
+
+Sample node_sample(const OpInfo& op, const std::string& notation, DType dtype, Random& random) {
+  const Example example = Example::read(notation);
+  const std::string listed = example.attribute_list();
+  std::optional<Model> attributes;
+  if (!listed.empty()) attributes = parse_graph(op, "() => () { y = Op" + listed + " () }");
+
+  std::vector<ValueInfo> operands;
+  std::vector<Tensor> inputs;
+  std::vector<bool> is_setting;
+  std::vector<DType> types;
+  for (const Operand& operand : example.operands) {
+    require(!op.inputs.empty(), "the op has no input");
+    const Parameter& parameter = op.input(operands.size());
+    const auto [declared, fed] = make_operand(operand, parameter, type_of(operand, op, parameter, dtype), random);
+    operands.push_back(declared);
+    if (declared.name.empty()) continue;
+    if (std::ranges::count(types, declared.type.dtype()) == 0) types.push_back(declared.type.dtype());
+    if (fed.dtype() == DType::undefined) continue;
+    inputs.push_back(fed);
+    is_setting.push_back(parameter.has(TENON_PARAM_SETTING));
+  }
+  const std::string label = types.empty() ? notation : text(notation, " (", join(types), ")");
+  const size_t outputs = example.outputs.value_or(required_outputs(op));
+  return {label, model_of_op(op, operands, outputs, attributes), inputs, is_setting, listed};
+}
+
+}  // namespace
+
+DType type_of(const Operand& operand, const OpInfo& op, const Parameter& parameter, DType tried) {
+  if (operand.dtype) return *operand.dtype;
+  const bool follows = picks_kernel(op, parameter) || floats.contains(tried);
+  for (const DType dtype : {follows ? tried : DType::float32, DType::float32, DType::int64}) {
+    if (parameter.types.contains(dtype)) return dtype;
+  }
+  return parameter.types.members().at(0);
 }
 
 size_t required_outputs(const OpInfo& op) {
@@ -130,37 +102,19 @@ size_t required_outputs(const OpInfo& op) {
   return std::min(op.outputs.size(), std::max<size_t>(required, 1));
 }
 
-Sample node_sample(const OpInfo& op, const std::string& example, DType dtype, Random& random) {
-  const size_t bracket = std::min(example.find('<'), example.size());
-  std::optional<Model> attributes;
-  if (bracket < example.size()) attributes = parse_graph(op, "() => () { y = Op " + example.substr(bracket) + " () }");
-
-  Cursor cursor(std::string_view(example).substr(0, bracket));
-  size_t outputs = required_outputs(op);
-  std::vector<ValueInfo> operands;
-  std::vector<Tensor> inputs;
-  std::vector<bool> is_setting;
-  std::vector<DType> types;
-  for (; !cursor.at_end(); cursor.take(",")) {
-    if (cursor.take("->")) {
-      outputs = static_cast<size_t>(std::clamp(cursor.number(), 0.0, 1000.0));
-      continue;
-    }
-    require(!op.inputs.empty(), "the op has no input");
-    const Parameter& parameter = op.input(operands.size());
-    const auto [declared, fed] = read_operand(cursor, parameter, default_type(op, parameter, dtype), random);
-    operands.push_back(declared);
-    if (declared.name.empty()) continue;
-    if (std::ranges::count(types, declared.type.dtype()) == 0) types.push_back(declared.type.dtype());
-    if (fed.dtype() == DType::undefined) continue;
-    inputs.push_back(fed);
-    is_setting.push_back(parameter.has(TENON_PARAM_SETTING));
-  }
-  const std::string label = types.empty() ? example : text(example, " (", join(types), ")");
-  return {label, model_of_op(op, operands, outputs, attributes), inputs, is_setting};
+Tensor scaled(const Tensor& tensor, const std::function<double()>& factor) {
+  if (!is_real(tensor)) return tensor;
+  std::vector<double> items = tensor.to_vector<double>();
+  for (double& item : items) item *= factor();
+  Tensor made(tensor.dtype(), tensor.shape());
+  store_as(made.dtype(), items.data(), made.count(), made.raw());
+  return made;
 }
 
-}  // namespace
+std::vector<Tensor> halved(std::vector<Tensor> tensors) {
+  for (Tensor& tensor : tensors) tensor = scaled(tensor, [] { return 0.5; });
+  return tensors;
+}
 
 Tensor random_tensor(DType dtype, const Shape& shape, Random& random, double low, double high) {
   if (dtype == DType::string) {
@@ -197,7 +151,7 @@ std::vector<DType> types_to_try(const OpInfo& op) {
 
 Sample make_sample(const OpInfo& op, const std::string& example, DType dtype) {
   Random random(example.size());
-  return example.starts_with('(') ? graph_sample(op, example, random) : node_sample(op, example, dtype, random);
+  return is_graph(example) ? graph_sample(op, example, random) : node_sample(op, example, dtype, random);
 }
 
 std::vector<std::vector<std::string>> guess_examples(const OpInfo& op, bool large) {

@@ -1,14 +1,16 @@
 #include "frontend/check/slopes.hpp"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
+#include <optional>
 
-#include "frontend/check/guarded_run.hpp"
+#include "frontend/check/fault.hpp"
 
 namespace tenon::checking {
 namespace {
 
-constexpr int64_t most_elements = 12;
 constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
 
 struct Slope {
@@ -35,6 +37,22 @@ class Differences {
       return {rise.value / (after - before), rise.noise / std::abs(after - before)};
     } catch (const Error&) {
       return {not_a_number};
+    }
+  }
+
+  /// The central difference along a direction, which has an entry for each element.
+  double slope_along(const std::vector<double>& direction) const {
+    const auto moved = [&](double sign) {
+      std::vector<double> items = x_.to_vector<double>();
+      for (size_t i = 0; i < items.size(); ++i) items[i] += sign * direction[i];
+      Tensor made = x_.allocated();
+      store_as(made.dtype(), items.data(), made.count(), made.raw());
+      return made;
+    };
+    try {
+      return (change(f_(moved(1))).value - change(f_(moved(-1))).value) / 2;
+    } catch (const Error&) {
+      return not_a_number;
     }
   }
 
@@ -68,46 +86,113 @@ class Differences {
   std::vector<Tensor> outputs_;
 };
 
-}  // namespace
+class Judge {
+ public:
+  Judge(const Function& f, const Tensor& x, const std::vector<Tensor>& seeds, const Tensor& gradient)
+      : differences_(f, x, seeds),
+        claimed_(gradient.to_vector<double>()),
+        step_(x.dtype() == DType::float64 ? 1e-5 : 1e-2),
+        tolerance_(x.dtype() == DType::float64 ? 1e-5 : 5e-3) {}
 
-bool check_slopes(const std::string& name, const Function& f, const Tensor& x, const std::vector<Tensor>& seeds,
-                  const Tensor& gradient, Random& random) {
-  if (gradient.shape() != x.shape())
-    throw Fault(text("the gradient of ", name, " is ", gradient, ", but ", name, " is ", x));
-  const bool is_wide = x.dtype() == DType::float64;
-  const double step = is_wide ? 1e-5 : 1e-2;
-  const double tolerance = is_wide ? 1e-5 : 5e-3;
-  const std::vector<double> claimed = gradient.to_vector<double>();
-  const Differences differences(f, x, seeds);
-  bool has_judged = false;
-  for (int64_t n = 0; n < std::min(x.count(), most_elements); ++n) {
-    // The last element is always among them, since that is where a remainder's mistakes are.
-    const int64_t i = x.count() <= most_elements ? n
-                      : n == 0                   ? x.count() - 1
-                                                 : static_cast<int64_t>(random() % x.count());
+  /// The element most likely to be wrong, if any seems so. All move at once in a random direction, and the half that
+  /// explains more of the error is kept. This finds one in a million in some forty runs, but proves nothing.
+  std::optional<int64_t> find_suspect(Random& random) const {
+    const auto infinite = std::ranges::find_if(claimed_, [](double claim) { return !std::isfinite(claim); });
+    if (infinite != claimed_.end()) return infinite - claimed_.begin();
+    std::vector<double> direction(claimed_.size());
+    double squares = 0;
+    for (size_t i = 0; i < direction.size(); ++i) {
+      direction[i] = (random() % 2 == 0 ? step_ : -step_) * std::uniform_real_distribution(0.25, 0.5)(random);
+      squares += std::pow(direction[i] * claimed_[i], 2);
+    }
+    const auto error_of = [&](int64_t begin, int64_t end) {
+      std::vector<double> part(direction.size());
+      double expected = 0;
+      for (int64_t i = begin; i < end; ++i) {
+        part[i] = direction[i];
+        expected += direction[i] * claimed_[i];
+      }
+      return differences_.slope_along(part) - expected;
+    };
+    int64_t begin = 0;
+    int64_t end = std::ssize(claimed_);
+    double error = error_of(begin, end);
+    if (!(std::abs(error) > tolerance_ / 10 * std::sqrt(squares))) return std::nullopt;
+    while (end - begin > 1) {
+      const int64_t middle = (begin + end) / 2;
+      const double of_first = error_of(begin, middle);
+      const bool is_in_first = std::abs(of_first) > std::abs(error - of_first);
+      (is_in_first ? end : begin) = middle;
+      error = is_in_first ? of_first : error - of_first;
+    }
+    return begin;
+  }
+
+  /// The slope at an element, if that is not what the gradient says.
+  std::optional<double> contradict(int64_t i) {
     // The derivative lies between the slopes to the left and to the right, at a kink too. A second kink or a sharp
     // bend within the step gets a shorter one.
-    std::string complaint;
-    for (const double length : {step, step / 8, step / 64}) {
-      const Slope left = differences.slope(i, -length);
-      const Slope right = differences.slope(i, length);
+    std::optional<double> found;
+    for (const double length : {step_, step_ / 8, step_ / 64}) {
+      const Slope left = differences_.slope(i, -length);
+      const Slope right = differences_.slope(i, length);
       if (!std::isfinite(left.value + right.value)) continue;
       const double size = std::abs(left.value + right.value) / 2 + 0.1;
       if (left.noise + right.noise > size / 20) break;
       has_judged = true;
-      const double slack = tolerance * size + left.noise + right.noise;
-      if (std::isfinite(claimed[i]) && claimed[i] >= std::min(left.value, right.value) - slack &&
-          claimed[i] <= std::max(left.value, right.value) + slack) {
-        complaint.clear();
-        break;
-      }
-      if (complaint.empty())
-        complaint =
-            text(claimed[i], " at element ", i, ", but finite differences give ", (left.value + right.value) / 2);
+      const double slack = tolerance_ * size + left.noise + right.noise;
+      const auto [low, high] = std::minmax(left.value, right.value);
+      if (claimed_[i] >= low - slack && claimed_[i] <= high + slack) return std::nullopt;
+      if (!found && is_steady(i, length, (low + high) / 2)) found = (low + high) / 2;
     }
-    if (!complaint.empty()) throw Fault(text("the gradient of ", name, " is ", complaint));
+    return found;
   }
-  return has_judged;
+
+  double claim(int64_t i) const { return claimed_[i]; }
+
+  bool has_judged = false;
+
+ private:
+  /// Whether other steps give nearly the same slope, by the measure of its distance from the claim. They do not where
+  /// the function jumps, or loses more to rounding inside than its outputs show.
+  bool is_steady(int64_t i, double length, double slope) const {
+    const double distance = std::isfinite(claimed_[i]) ? std::abs(claimed_[i] - slope) : std::abs(slope) + 0.1;
+    return std::ranges::all_of(std::array{0.37, 0.61, 1.7}, [&](double factor) {
+      const double sum = differences_.slope(i, -length * factor).value + differences_.slope(i, length * factor).value;
+      return std::abs(sum / 2 - slope) < distance / 8;
+    });
+  }
+
+  Differences differences_;
+  std::vector<double> claimed_;
+  double step_;
+  double tolerance_;
+};
+
+}  // namespace
+
+bool check_slopes(const std::string& name, const Function& f, const Tensor& x, const std::vector<Tensor>& seeds,
+                  const Tensor& gradient, const Probes& probes, Random& random) {
+  if (gradient.shape() != x.shape())
+    throw Fault(text("the gradient of ", name, " is ", gradient, ", but ", name, " is ", x));
+  Judge judge(f, x, seeds, gradient);
+  std::vector<int64_t> elements;
+  for (int64_t n = 0; n < std::min(x.count(), probes.elements); ++n) {
+    // The last element is always among them, since that is where a remainder's mistakes are.
+    elements.push_back(x.count() <= probes.elements ? n
+                       : n == 0                     ? x.count() - 1
+                                                    : static_cast<int64_t>(random() % x.count()));
+  }
+  if (probes.searches && x.count() > probes.elements) {
+    if (const std::optional<int64_t> suspect = judge.find_suspect(random)) elements.push_back(*suspect);
+  }
+  for (const int64_t i : elements) {
+    if (const std::optional<double> slope = judge.contradict(i)) {
+      throw Fault(text("the gradient of ", name, " is ", judge.claim(i), " at element ", i,
+                       ", but finite differences give ", *slope));
+    }
+  }
+  return judge.has_judged;
 }
 
 }  // namespace tenon::checking

@@ -44,6 +44,7 @@ struct Arguments {
   std::optional<uint64_t> seed;
   unsigned timeout = 300;
   double seconds = 2;
+  bool quick = false;
   bool resume = false;
   bool standard = false;
   bool json = false;

@@ -153,7 +153,10 @@ class Parser {
     CLI::App* check =
         add("check", pack_check_command, nullptr, "Tests a built pack; status 1 if it finds a fault", pack);
     check->add_option("FILE", arguments_.pack, "The pack's .so file")->type_name("")->required();
-    check->add_option("--timeout", arguments_.timeout, "The seconds that one op may take; default 300")->type_name("S");
+    check->add_option("--timeout", arguments_.timeout, "The seconds that one input may take; default 300")
+        ->type_name("S");
+    check->add_option("--op", arguments_.op, "Checks only this op")->type_name("NAME");
+    check->add_flag("--quick", arguments_.quick, "Runs the examples as they are, and does not search for races");
     add_json(check);
   }
 

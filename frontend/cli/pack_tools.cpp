@@ -71,20 +71,22 @@ int pack_new_command(const Arguments& arguments) {
 }
 
 int pack_check_command(const Arguments& arguments) {
-  const checking::Report report =
-      checking::check_pack(arguments.pack, load_settings(arguments).options, arguments.timeout);
+  const checking::Request request = {arguments.pack, arguments.timeout, arguments.quick, arguments.op};
+  const checking::Report report = checking::check_pack(request, load_settings(arguments).options);
   if (arguments.json) {
     Strings unchecked;
     for (const auto& [part, reason] : report.unchecked) unchecked.push_back(text(part, " (", reason, ")"));
     print_json(Json::object({{"pack", report.pack},
                              {"checked", Json::array(report.checked)},
                              {"not_checked", Json::array(unchecked)},
+                             {"notes", Json::array(report.notes)},
                              {"faults", Json::array(report.faults)}}));
   } else {
     if (!report.pack.empty()) print(report.pack);
     std::map<std::string, Strings> by_reason;
     for (const auto& [part, reason] : report.unchecked) by_reason[reason].push_back(part);
     for (const auto& [reason, parts] : by_reason) print(text("not checked, as ", reason, ":\n  ", join(parts, "\n  ")));
+    for (const std::string& note : report.notes) print("note: " + note);
     for (const std::string& fault : report.faults) print("fault: " + fault);
     print(text("parts checked: ", report.checked.size(), " of ", report.checked.size() + report.unchecked.size(),
                "; faults: ", report.faults.size()));

@@ -1,6 +1,7 @@
 """The vendors' examples, each built as a project of its own."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -8,7 +9,7 @@ import onnx
 import pytest
 
 from support import ROOT, Op, Text, assert_close, cli, parse, random
-from support.packs import check_pack, example_pack
+from support.packs import check_pack, compile_pack, example_pack
 from support.training import Project, cut, reference, weights_of
 
 CUBED = """<ir_version: 10, opset_import: ["": 18, "com.acme": 1]>
@@ -53,6 +54,24 @@ def test_each_passes_the_check(name):
 def test_the_tutorial_shows_the_example():
     tutorial = (ROOT / "docs/writing-a-pack.md").read_text()
     assert all(file.read_text() in tutorial for file in (ROOT / "sdk/examples/cube").iterdir())
+
+
+def code_in(page):
+    return re.findall(r"```cpp\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+
+
+def test_the_tutorial_of_rewrites_shows_the_example():
+    source = (ROOT / "sdk/examples/fusion/squared_difference.cpp").read_text()
+    assert [code in source for code in code_in("writing-a-rewrite.md")] == [True] * 4
+
+
+def test_the_pack_in_the_reference(tmp_path):
+    (tmp_path / "median.cpp").write_text(code_in("sdk.md")[0])
+    pack = compile_pack(tmp_path, "g++", tmp_path / "median.cpp")
+    x, options = random(3, 7), {"plugins": [pack]}
+    Op("com.acme.Median", x, options=options).check_values(np.median(x, 1), np.argsort(x)[:, 3])
+    Op("com.acme.Median", x, [5, 5, 5], options=options).check_values(np.median(x[:, :5], 1))
+    assert check_pack(pack)["not_checked"] == []
 
 
 def ops_that_run(tmp_path, text, pack):

@@ -30,9 +30,13 @@ def check_pack(file, *arguments, **options):
     return json.loads(cli("pack", "check", file, "--json", *arguments, **options).stdout)
 
 
-def compile_pack(folder, *command, include=INCLUDE):
+def compile_pack(folder, *command, include=INCLUDE, name="acme"):
     """With the flags of tenon_add_pack()."""
     flags = ["-shared", "-fPIC", "-fvisibility=hidden", "-Wall", "-Werror", f"-I{include}", "-Wl,-z,defs"]
-    flags += [f"-Wl,--version-script={ROOT}/sdk/cmake/pack.map", '-DTENON_PACK_NAME="acme"', '-DTENON_PACK_VERSION="1"']
+    flags += [
+        f"-Wl,--version-script={ROOT}/sdk/cmake/pack.map",
+        f'-DTENON_PACK_NAME="{name}"',
+        '-DTENON_PACK_VERSION="1"',
+    ]
     subprocess.run([*command, *flags, "-o", folder / "pack.so"], check=True)
     return folder / "pack.so"

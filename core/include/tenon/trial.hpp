@@ -20,6 +20,10 @@ struct Context;
 Model model_of_op(const Schema& op, const std::vector<ValueInfo>& inputs, size_t output_count,
                   const std::optional<Model>& attributes = {});
 
+/// `first`, whose first output is the first input of the node of `second`, a model of one op. That node's other inputs
+/// follow those of `first`, and its outputs come before those of `first`, of which the link is kept only on request.
+Model chained(const Model& first, const Model& second, bool keeps_link);
+
 struct TrialOptions {
   /// By input of the model: a type in place of the declared one, unless it is undefined. With data, it is a constant.
   std::vector<Tensor> inputs;
@@ -56,6 +60,8 @@ class Trial {
     std::vector<int> inputs;    ///< values
     std::vector<bool> is_read;  ///< by input: its elements matter, and not only its shape
     std::vector<int> outputs;
+    std::vector<int> optional_outputs;  ///< the places of those that a plan leaves out if nothing reads them
+    size_t claimed_nodes = 0;           ///< of the model's, if it is a region
   };
 
   struct Results {
@@ -73,8 +79,10 @@ class Trial {
 
   /// The whole model, as a session would run it.
   std::vector<Tensor> run(const std::vector<Tensor>& feeds) const;
-  /// Infers, prepares and runs one node, and waits for its device. Absent inputs are ignored.
-  Results run_node(size_t node, const std::vector<Tensor>& inputs, const Allocator& allocator = nullptr) const;
+  /// Infers, prepares and runs one node, and waits for its device. Absent inputs are ignored. The kernel is not given
+  /// the `unread` ones of its optional outputs.
+  Results run_node(size_t node, const std::vector<Tensor>& inputs, const Allocator& allocator = nullptr,
+                   const std::vector<int>& unread = {}) const;
 
   std::vector<Tensor> values;  ///< what is known of each before a run; a constant has its data
   std::vector<Node> nodes;     ///< in order
@@ -86,6 +94,32 @@ class Trial {
   std::shared_ptr<const Program> program_;
 };
 
+/// While one lives, it runs the parallel work of the kernels that its thread calls, in place of the pool. So a test can
+/// choose the order of what would happen at once.
+class Conductor {
+ public:
+  /// Throws nothing, and may be called on any thread.
+  using Part = std::function<void(int index)>;
+
+  /// Work is split into no more parts than these, whatever the thread count.
+  Conductor(int ranges, int members);
+  Conductor(const Conductor&) = delete;
+  Conductor& operator=(const Conductor&) = delete;
+  virtual ~Conductor();
+
+  /// Each calls every part once, and returns when all have.
+  virtual void run_ranges(int count, const Part& range) = 0;
+  virtual void run_team(int size, const Part& member) = 0;
+  /// On a member's thread. Returns once each other member has come here too, or has ended.
+  virtual void barrier() = 0;
+
+  const int most_ranges;
+  const int most_members;
+
+ private:
+  Conductor* outer_;
+};
+
 /// The packs and the open device of a session, for any number of trials.
 class Workbench {
  public:
@@ -93,6 +127,8 @@ class Workbench {
   explicit Workbench(const SessionOptions& options, const std::string& without_pack = "");
 
   const std::string& device() const;
+  /// The one for which the pack compiles regions, if it does.
+  std::optional<std::string> device_of_regions(const std::string& pack) const;
   Trial compile(const Model& model, const TrialOptions& options) const;
 
  private:
