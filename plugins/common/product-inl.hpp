@@ -1,4 +1,7 @@
 // The register tile at the heart of the matrix product, for kernels that bring their own loops and epilogues.
+#include <array>
+#include <utility>
+
 #include "plugins/common/product.hpp"
 #include "plugins/common/vector_math-inl.hpp"
 #include "tenon/sdk/dtype.hpp"
@@ -13,9 +16,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace tenon::HWY_NAMESPACE {
 
-/// The largest tile whose sums and operands fit in the registers: 32 with AVX-512, and otherwise 16.
+/// The largest tile whose sums and operands fit in the registers: 32 with AVX-512 or NEON, and otherwise 16.
 inline constexpr int tile_rows = 6;
-inline constexpr int tile_vectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
+inline constexpr int tile_vectors = HWY_TARGET == HWY_AVX3 || TENON_NEON ? 4 : 2;
 /// What packed_panel_width() returns.
 inline constexpr int64_t panel_width = tile_vectors * lanes;
 
@@ -44,6 +47,8 @@ HWY_INLINE Vec load(const Float16* from) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
   const hn::Rebind<hwy::float16_t, decltype(df)> narrow;
   return hn::PromoteTo(df, hn::LoadU(narrow, reinterpret_cast<const hwy::float16_t*>(from)));
+#elif TENON_NEON
+  return Vec(vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(reinterpret_cast<const uint16_t*>(from)))));
 #else
   float wide[lanes];
   std::copy_n(from, lanes, wide);
@@ -68,6 +73,18 @@ struct Tile {
     unrolled<Rows * Vectors>([&](int i) HWY_ATTR { sums[i / Vectors][i % Vectors] = zeros(); });
   }
 
+  /// Adds one term to each sum: left(row), a float, times right(vector).
+  template <bool Pairs = false, class Left, class Right>
+  HWY_INLINE void add_term(const Left& left, const Right& right) {
+    Vec loaded[Vectors];
+    unrolled<Vectors>([&](int v) HWY_ATTR { loaded[v] = right(v); });
+#pragma GCC unroll 32
+    for (int r = 0; r < Rows; ++r) {
+      const Vec factor = splat(left(r));
+      unrolled<Vectors>([&](int v) HWY_ATTR { sums[r][v] = add_terms<Pairs>(sums[r][v], factor, loaded[v]); });
+    }
+  }
+
   /// Adds the product of the first Rows x depth elements of a, and of `depth` rows of b that are b_stride apart.
   /// Within a row of b, each group of tile_vectors vectors starts panel_stride after the one before. So for a packed
   /// matrix of k rows the strides are panel_width and k * panel_width, and for a row-major one the default serves.
@@ -79,14 +96,9 @@ struct Tile {
 #pragma GCC unroll 2
     for (int64_t left = depth; left > 0; --left, column += a.column_stride, b += b_stride) {
       each_term();
-      Vec right[Vectors];
-      unrolled<Vectors>(
-          [&](int v) HWY_ATTR { right[v] = load(b + v / tile_vectors * panel_stride + v % tile_vectors * lanes); });
-#pragma GCC unroll 32
-      for (int r = 0; r < Rows; ++r) {
-        const Vec factor = splat(column[r * a.row_stride]);
-        unrolled<Vectors>([&](int v) HWY_ATTR { sums[r][v] = add_terms<Pairs>(sums[r][v], factor, right[v]); });
-      }
+      add_term<Pairs>([&](int r) { return column[r * a.row_stride]; },
+                      [&](int v)
+                          HWY_ATTR { return load(b + v / tile_vectors * panel_stride + v % tile_vectors * lanes); });
     }
   }
 
@@ -99,6 +111,22 @@ struct Tile {
 
   Vec sums[Rows][Vectors];
 };
+
+/// The instance Kernel::run<Rows, Vectors> for a tile of that size.
+template <class Kernel>
+HWY_INLINE auto tile_kernel(int64_t rows, int64_t vectors) {
+  static constexpr auto instances = []<int... Index>(std::integer_sequence<int, Index...>) {
+    return std::array{Kernel::template run<Index / tile_vectors + 1, Index % tile_vectors + 1>...};
+  }
+  (std::make_integer_sequence<int, tile_rows * tile_vectors>());
+  return instances[(rows - 1) * tile_vectors + vectors - 1];
+}
+
+/// The height of the next tile. The last two share their rows evenly, since a low tile is slow.
+HWY_INLINE int64_t tile_height(int64_t rows_left) {
+  if (rows_left >= 2 * tile_rows) return tile_rows;
+  return rows_left > tile_rows ? (rows_left + 1) / 2 : rows_left;
+}
 
 /// Applies an activation to `rows` rows of `columns` floats, in place.
 void activate(Activation activation, float* data, int64_t rows, int64_t columns, int64_t stride);

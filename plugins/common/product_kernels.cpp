@@ -2,11 +2,11 @@
 #include "plugins/common/product_kernels.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <memory>
 #include <utility>
 
+#include "plugins/common/caches.hpp"
 #include "tenon/sdk/shape.hpp"
 
 #define HWY_TARGET_INCLUDE "plugins/common/product_kernels.cpp"
@@ -16,11 +16,9 @@ HWY_BEFORE_NAMESPACE();
 namespace tenon::HWY_NAMESPACE {
 namespace {
 
-/// With AVX2 a panel of this depth takes 24 KB, and leaves room in L1 for a tile's rows of a.
+/// What the workspace has room for.
 constexpr int64_t max_depth = 384;
-/// A block of a takes under half of the smallest common L2 cache.
-constexpr int64_t block_rows = 144;
-constexpr int64_t block_floats = block_rows * max_depth;
+constexpr int64_t max_block_rows = 288;
 /// One or two rows take this many vectors at a time.
 constexpr int wide_vectors(int64_t rows) { return tile_vectors == 4 ? 8 : rows == 1 ? 6 : 4; }
 /// With up to this many rows or columns, dot products beat transposing b into panels.
@@ -34,8 +32,23 @@ constexpr int64_t conflicting_stride = 1024;
 /// The hardware's prefetcher follows about this many rows of b that are read in place.
 constexpr int64_t streamed_depth = 16;
 
+/// The terms and the rows of a block.
+struct BlockSize {
+  /// A panel takes three quarters of the first cache, and leaves room for a tile's rows of a. One that is wider than a
+  /// cache line would then be too shallow to pay for its stores, and so passes through from the second cache.
+  int64_t depth = std::min(caches().first * 3 / 4 / line_floats, max_depth);
+  /// A block of a takes under half of the second cache.
+  int64_t rows = std::min(caches().second * 7 / 16 / depth / tile_rows * tile_rows, max_block_rows);
+  int64_t floats = rows * depth;
+};
+
+const BlockSize& block_size() {
+  static const BlockSize size;
+  return size;
+}
+
 struct alignas(64) Workspace {
-  float a[(block_rows + rounding_margin) * (max_depth + rounding_margin)];
+  float a[(max_block_rows + rounding_margin) * (max_depth + rounding_margin)];
   float b[max_depth * strip_width];
 };
 
@@ -84,18 +97,16 @@ void run_tile(const TileTask& task) {
 
 using TileKernel = void (*)(const TileTask&);
 
-template <bool Pairs, int... Index>
-constexpr auto list_tiles(std::integer_sequence<int, Index...>) {
-  return std::array<TileKernel, sizeof...(Index)>{
-      run_tile<Index / tile_vectors + 1, Index % tile_vectors + 1, Pairs>...};
-}
+template <bool Pairs>
+struct PanelTiles {
+  template <int Rows, int Vectors>
+  static constexpr TileKernel run = run_tile<Rows, Vectors, Pairs>;
+};
 
 template <bool Pairs>
-TileKernel tile_kernel(int64_t rows, int64_t vectors) {
-  static constexpr auto kernels = list_tiles<Pairs>(std::make_integer_sequence<int, tile_rows * tile_vectors>());
-  if (vectors > tile_vectors)
-    return rows == 1 ? run_tile<1, wide_vectors(1), Pairs> : run_tile<2, wide_vectors(2), Pairs>;
-  return kernels[(rows - 1) * tile_vectors + vectors - 1];
+TileKernel float_tile_kernel(int64_t rows, int64_t vectors) {
+  if (vectors <= tile_vectors) return tile_kernel<PanelTiles<Pairs>>(rows, vectors);
+  return rows == 1 ? run_tile<1, wide_vectors(1), Pairs> : run_tile<2, wide_vectors(2), Pairs>;
 }
 
 template <class B>
@@ -107,8 +118,8 @@ void run_whole_tile(const TileTask& task, int64_t rows, int64_t vectors) {
   if (task.packing == Packing::float16) return wide_tile_kernel<Float16>(rows)(task);
   if (task.packing == Packing::bfloat16) return wide_tile_kernel<BFloat16>(rows)(task);
   constexpr bool has_pairs = HWY_TARGET == HWY_AVX3;
-  if (has_pairs && task.pairs) return tile_kernel<has_pairs>(rows, vectors)(task);
-  tile_kernel<false>(rows, vectors)(task);
+  if (has_pairs && task.pairs) return float_tile_kernel<has_pairs>(rows, vectors)(task);
+  float_tile_kernel<false>(rows, vectors)(task);
 }
 
 /// A tile whose last vector is partial goes through a buffer.
@@ -125,12 +136,6 @@ void run_edge_tile(const TileTask& task, int64_t rows, int64_t columns) {
       part.store(task.relu ? relu(sum) : sum, task.c + r * task.c_stride + j);
     });
   }
-}
-
-/// The height of the next tile. The last two share their rows evenly, since a low tile is slow.
-int64_t tile_height(int64_t rows_left) {
-  if (rows_left >= 2 * tile_rows) return tile_rows;
-  return rows_left > tile_rows ? (rows_left + 1) / 2 : rows_left;
 }
 
 /// Copies a block of a whose rows are not contiguous. Each tile becomes a column-major matrix of its own.
@@ -226,7 +231,10 @@ void multiply_block(const Product<float>& p, Range rows, Range columns, Range de
                 .c_stride = p.c_stride,
                 .relu = activation == Activation::relu,
                 .pairs = pairs};
-  const bool tile_a = !p.bf16 && p.a.column_stride > line_floats && columns.size() > panel_width;
+  // A transposed a is worth copying for several panels, or for more if its lines are too few to leave the cache.
+  const bool a_stays_cached = p.k <= strip_width && p.a.column_stride % (conflicting_stride / 4) != 0;
+  const bool tile_a =
+      !p.bf16 && p.a.column_stride > line_floats && columns.size() > (a_stays_cached ? strip_width : panel_width);
   if (p.bf16) {
     task.a = round_block(task.a, rows.size(), depth.size(), workspace().a);
   } else if (tile_a) {
@@ -310,7 +318,8 @@ void multiply_by_dots(const Product<float>& p, Range rows, Range columns) {
 /// Cuts the product into equal blocks of at most `max_terms` terms and `max_rows` rows.
 void multiply_blocks(const Product<float>& p, Range rows, Range columns, int64_t max_terms, int64_t max_rows) {
   const int64_t depth = round_up(ceil_div(p.k, ceil_div(p.k, max_terms)), line_floats);
-  const int64_t max_height = std::min(max_rows, block_floats / std::min(depth, max_depth) / tile_rows * tile_rows);
+  const int64_t cached_rows = block_size().floats / std::min(depth, block_size().depth);
+  const int64_t max_height = std::min(max_rows, cached_rows / tile_rows * tile_rows);
   const int64_t height = round_up(ceil_div(rows.size(), ceil_div(rows.size(), max_height)), tile_rows);
   for (int64_t row = rows.begin; row < rows.end; row += height) {
     for (int64_t term = 0; term < p.k; term += depth) {
@@ -320,13 +329,14 @@ void multiply_blocks(const Product<float>& p, Range rows, Range columns, int64_t
 }
 
 void multiply_part(const Product<float>& p, Range rows, Range columns) {
-  if (p.bf16) return multiply_blocks(p, rows, columns, max_depth * terms_per_word(), block_rows);
+  const BlockSize& block = block_size();
+  if (p.bf16) return multiply_blocks(p, rows, columns, block.depth * terms_per_word(), block.rows);
   if (p.a.column_stride == 1 && p.b.row_stride == 1 && std::min(p.m, p.n) <= max_dot_side && p.k >= 2 * lanes) {
     return multiply_by_dots(p, rows, columns);
   }
   const bool streams_b = p.m <= 2 && p.b.column_stride == 1 && p.b.row_stride > 4 * strip_width;
-  const int64_t limit = streams_b ? streamed_depth : max_depth;
-  if (p.k <= limit && rows.size() * p.k <= block_floats) return multiply_block(p, rows, columns, {0, p.k});
+  const int64_t limit = streams_b ? streamed_depth : block.depth;
+  if (p.k <= limit && rows.size() * p.k <= block.floats) return multiply_block(p, rows, columns, {0, p.k});
   multiply_blocks(p, rows, columns, limit, rows.size());
 }
 

@@ -15,7 +15,8 @@
 //   ... TENON_DISPATCH(twice)(x, y, count) ...
 //   #endif
 //
-// The baseline target may have a single lane. Write comparisons as operators and the rest as hn::Op or with operators.
+// The baseline target is NEON on 64-bit Arm, and elsewhere may have a single lane. Write comparisons as operators and
+// the rest as hn::Op or with operators.
 
 // This include compiles the whole source file for the other targets.
 #include <hwy/foreach_target.h>
@@ -39,6 +40,8 @@
 #endif
 /// The address of the chosen target's version of a function or a constant in tenon::HWY_NAMESPACE.
 #define TENON_DISPATCH(name) (TENON_IF_AVX512(name) TENON_IF_AVX2(name) & HWY_STATIC_DISPATCH(name))
+/// Whether the target being compiled is NEON, for which Highway's releases have different names.
+#define TENON_NEON (HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)
 #endif
 
 #if defined(TENON_SIMD_INL) == defined(HWY_TARGET_TOGGLE)
@@ -71,6 +74,9 @@ HWY_INLINE float max_of(Vec v) { return hn::GetLane(hn::MaxOfLanes(df, v)); }
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
 HWY_INLINE Vec at_least(Vec x, Vec low) { return hn::Max(low, x); }
 HWY_INLINE Vec at_most(Vec x, Vec high) { return hn::Min(high, x); }
+#elif TENON_NEON
+HWY_INLINE Vec at_least(Vec x, Vec low) { return Vec(vmaxq_f32(x.raw, low.raw)); }
+HWY_INLINE Vec at_most(Vec x, Vec high) { return Vec(vminq_f32(x.raw, high.raw)); }
 #else
 HWY_INLINE Vec at_least(Vec x, Vec low) { return hn::IfThenElse(x < low, low, x); }
 HWY_INLINE Vec at_most(Vec x, Vec high) { return hn::IfThenElse(x > high, high, x); }

@@ -144,6 +144,28 @@ HWY_INLINE Vec gelu_tanh(Vec x) {
 /// x sigmoid(x)
 HWY_INLINE Vec swish(Vec x) { return at_least(x, splat(-128)) * sigmoid(x); }
 
+/// Gelu's derivative: the normal distribution's cumulative function, plus x times its density. At -a that is
+/// e^(-a^2 / 2) times a smooth function, to which the polynomial is fitted.
+HWY_INLINE Vec gelu_slope(Vec x) {
+  const Vec a = at_most(hn::Abs(x), splat(16));
+  const Vec series = polynomial(a, 1.67823471e-06F, -3.60401476e-05F, 0.000345985096F, -0.00200030153F, 0.00800265515F,
+                                -0.0244101139F, 0.0612443672F, -0.132562591F, 0.249931021F, -0.797880634F, 0.5F);
+  const Vec at_minus_a = series * exp2_bounded(a * a * splat(-0.72134752F));
+  return hn::IfThenElse(x < zeros(), at_minus_a, splat(1) - at_minus_a);
+}
+
+/// The derivative of x s, where s = sigmoid(u(x)), is s + x s (1 - s) u'(x).
+HWY_INLINE Vec gelu_tanh_slope(Vec unbounded) {
+  const Vec x = at_most(at_least(unbounded, splat(-16)), splat(16));
+  const Vec s = sigmoid(x * polynomial(x * x, 0.0713548163F, 1.59576912F));
+  return hn::MulAdd(x * s * (splat(1) - s), polynomial(x * x, 3 * 0.0713548163F, 1.59576912F), s);
+}
+
+HWY_INLINE Vec swish_slope(Vec x) {
+  const Vec s = sigmoid(x);
+  return hn::MulAdd(x * s, splat(1) - s, s);
+}
+
 }  // namespace tenon::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

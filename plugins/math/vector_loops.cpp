@@ -16,23 +16,6 @@ HWY_INLINE Vec scaled_swish(Vec x, Vec alpha) {
   return hn::IfThenZeroElse(gate == zeros(), x * gate);
 }
 
-/// The normal distribution's cumulative function, plus x times its density. At -a that is e^(-a^2 / 2) times a
-/// smooth function, to which the polynomial is fitted.
-HWY_INLINE Vec gelu_slope(Vec x) {
-  const Vec a = at_most(hn::Abs(x), splat(16));
-  const Vec series = polynomial(a, 1.67823471e-06F, -3.60401476e-05F, 0.000345985096F, -0.00200030153F, 0.00800265515F,
-                                -0.0244101139F, 0.0612443672F, -0.132562591F, 0.249931021F, -0.797880634F, 0.5F);
-  const Vec at_minus_a = series * exp2_bounded(a * a * splat(-0.72134752F));
-  return hn::IfThenElse(x < zeros(), at_minus_a, splat(1) - at_minus_a);
-}
-
-/// The derivative of x s, where s = sigmoid(u(x)), is s + x s (1 - s) u'(x).
-HWY_INLINE Vec gelu_tanh_slope(Vec unbounded) {
-  const Vec x = at_most(at_least(unbounded, splat(-16)), splat(16));
-  const Vec s = sigmoid(x * polynomial(x * x, 0.0713548163F, 1.59576912F));
-  return hn::MulAdd(x * s * (splat(1) - s), polynomial(x * x, 3 * 0.0713548163F, 1.59576912F), s);
-}
-
 /// The sine or the cosine. Both are sin(r) up to the sign, where x = r + n pi for a whole or a half-way n.
 template <bool Cosine>
 HWY_INLINE Vec wave(Vec x) {

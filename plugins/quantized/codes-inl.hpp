@@ -20,6 +20,9 @@ namespace tenon::HWY_NAMESPACE {
 
 inline constexpr bool on_x86 = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3;
 
+/// Whether some processors of this target have what has_vnni() asks about.
+inline constexpr bool may_have_vnni = on_x86 || TENON_NEON;
+
 HWY_INLINE IntVec splat_int(int32_t x) { return hn::Set(di, x); }
 
 /// Four bytes, at any address, in every lane.
@@ -46,6 +49,25 @@ struct CodeRange {
   IntVec zero_point;
 };
 
+#if TENON_NEON
+/// Adds to each lane the four products of its signed bytes. Arm's instruction for that cannot mix the two signs.
+template <bool Vnni>
+HWY_INLINE IntVec add_signed_words(IntVec sum, IntVec a, IntVec b) {
+  if constexpr (Vnni) {
+    asm(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum.raw) : "w"(a.raw), "w"(b.raw));
+    return sum;
+  }
+  const int8x16_t left = vreinterpretq_s8_s32(a.raw);
+  const int8x16_t right = vreinterpretq_s8_s32(b.raw);
+  const int32x4_t low_pairs = vpaddlq_s16(vmull_s8(vget_low_s8(left), vget_low_s8(right)));
+  const int32x4_t high_pairs = vpaddlq_s16(vmull_high_s8(left, right));
+  return sum + IntVec(vpaddq_s32(low_pairs, high_pairs));
+}
+
+/// Each unsigned byte less 128, as a signed one.
+HWY_INLINE IntVec lowered(IntVec unsigned_bytes) { return hn::Xor(unsigned_bytes, splat_word("\x80\x80\x80\x80")); }
+#endif
+
 /// Adds to each lane the four products of its unsigned bytes and its signed ones. On x86 without VNNI, the products
 /// are first added in pairs, and the caller sees to it that these fit in 16 bits.
 template <bool Vnni>
@@ -63,6 +85,9 @@ HWY_INLINE IntVec add_words(IntVec sum, IntVec unsigned_bytes, IntVec signed_byt
         : "v"(unsigned_bytes.raw), "v"(signed_bytes.raw), "v"(splat_int(0x00010001).raw));
   }
   return IntVec{total};
+#elif TENON_NEON
+  const IntVec missing = add_signed_words<Vnni>(hn::Zero(di), lowered(hn::Zero(di)), signed_bytes);
+  return add_signed_words<Vnni>(sum - missing, lowered(unsigned_bytes), signed_bytes);
 #else
   for (int byte = 0; byte < 4; ++byte) {
     const IntVec factor = hn::ShiftRight<24>(hn::ShiftLeftSame(signed_bytes, 24 - 8 * byte));

@@ -6,6 +6,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 #include "plugins/common/simd.hpp"
@@ -25,6 +27,8 @@ bool supports_vnni() {
   // Not every compiler has a name for AVX-VNNI, which is bit 4 of EAX in leaf 7.1.
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   return simd_target() == SimdTarget::avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 && (eax & 16U) != 0;
+#elif defined(__aarch64__)
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
 #else
   return false;
 #endif

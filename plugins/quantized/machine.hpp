@@ -8,7 +8,8 @@
 
 namespace tenon {
 
-/// Whether the vectors of simd_target() can sum products of bytes in one instruction. TENON_VNNI=0 says no.
+/// Whether the vectors of simd_target() can sum products of bytes in one instruction: x86's VNNI, or Arm's dot
+/// product. TENON_VNNI=0 says no.
 bool has_vnni();
 
 /// A part of a product's result.

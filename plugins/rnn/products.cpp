@@ -35,7 +35,7 @@ auto tile_of(int64_t height) {
 }
 
 /// Tiles of 4 rows use up what a power of two leaves over.
-int64_t tile_height(int64_t rows_left) {
+int64_t outer_tile_height(int64_t rows_left) {
   if (rows_left >= tile_rows && rows_left != 8) return tile_rows;
   return rows_left >= 4 ? 4 : 1;
 }
@@ -46,7 +46,7 @@ void outer_products(const Product<float>& p) {
   int64_t fetched_row = line_floats;
   int64_t fetched_term = 0;
   for (int64_t row = 0, height = 0; row < p.m; row += height) {
-    height = tile_height(p.m - row);
+    height = outer_tile_height(p.m - row);
     for (int64_t column = 0; column < p.n; column += panel_width) {
       for (int64_t i = 0; i < fetches && fetched_row < p.m; ++i) {
         __builtin_prefetch(p.a.at(fetched_row, fetched_term), 0, 2);

@@ -31,7 +31,7 @@ void float_to_byte(const void* source, int64_t count, void* target) {
 }
 
 // Highway's emulation of float16 neither rounds nor keeps infinities, so only the instructions are used.
-constexpr bool has_half_instructions = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3;
+constexpr bool has_half_instructions = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || TENON_NEON;
 constexpr hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> dh;
 
 void float_to_half(const void* source, int64_t count, void* target) {

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import torch
 from case import Case
+from drawn import Block
 from networks import Attention
 from pytorch import make_step
 from torch import nn
@@ -19,7 +20,7 @@ from torch.nn.utils.rnn import PackedSequence
 from workloads import Tensors, Workload
 
 OPSET = 18
-SOURCES = ["case.py", "networks.py", "prepare.py", "pytorch.py", "workloads.py"]
+SOURCES = ["case.py", "drawn.py", "networks.py", "prepare.py", "pytorch.py", "workloads.py"]
 # A batch that comes back shows what the steps before it learned.
 CHECKED_STEPS = [0, 0, 1, 0, 1, 0]
 
@@ -55,10 +56,12 @@ def _flops(workload: Workload, sets: list[Tensors]) -> float:
         nonlocal products
         x = inputs[0].data if isinstance(inputs[0], PackedSequence) else inputs[0]
         inner, first = (3, 2 + x.requires_grad) if workload.loss else (1, 1)
-        if isinstance(layer, (nn.Linear, nn.Conv2d)):
+        if isinstance(layer, (nn.Linear, nn.Conv1d, nn.Conv2d)):
             products += first * output.numel() * layer.weight[0].numel()
         elif isinstance(layer, Attention):
             products += inner * 2 * x.numel() * x.shape[1]
+        elif isinstance(layer, Block):
+            products += inner * (1 if layer.causal else 2) * x.numel() * x.shape[1]
         elif isinstance(layer, nn.RNNBase):
             products += x[..., 0].numel() * sum(
                 weight.numel() * (first if "ih_l0" in name else inner)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import drawn
 import networks
 import torch
 from torch import Tensor, nn, randint, randn
@@ -91,6 +92,19 @@ def _scatter(reduction: str) -> Workload:
         sets=2,
         standard=partial(networks.Scatter, 100_000, reduction, standard=True),
     )
+
+
+def _drawn(name: str, network: Callable[[], nn.Module], x: Callable[[], Tensor], training: bool) -> Workload:
+    compiles = not any(cell in name for cell in ("lstm", "gru"))
+    if not training:
+        return Workload(f"drawn/{name}", network, lambda _: {"x": x()}, compiles=compiles)
+
+    def labelled(_: int) -> Tensors:
+        batch = x()
+        return {"x": batch, "label": randint(drawn.CLASSES, batch.shape[:1])}
+
+    optimizer = {"type": "adam", "lr": 1e-4}
+    return _training(f"drawn-train/{name}", network, labelled, optimizer=optimizer, compiles=compiles, tolerance=2e-3)
 
 
 _training = partial(Workload, outputs=("logits",), loss=CROSS_ENTROPY, sets=8, tolerance=5e-4)
@@ -197,5 +211,6 @@ WORKLOADS = {
             partial(networks.Encoder, vocabulary=1000, width=128, heads=4, depth=2, classes=10),
             lambda _: {"x": randint(1000, (16, 64)), "label": randint(10, (16,))},
         ),
+        *(_drawn(*one, training) for training in (False, True) for one in drawn.networks(training)),
     ]
 }

@@ -16,6 +16,11 @@ Value size_along(Value x, int64_t axis) {
 }
 Value count_to(Value end) { return emit("Range", {scalar(DType::int64, 0), end, scalar(DType::int64, 1)}); }
 
+/// For each score, whether its key's position is at most its query's.
+Value not_later(Value scores) {
+  return count_to(size_along(scores, -1)) <= unsqueeze(count_to(size_along(scores, -2)), {1});
+}
+
 /// As [batch, heads, length, size], from that or from [batch, length, heads * size].
 Value with_heads(const Rule& r, Value x, const char* name, const char* heads) {
   require(x.rank() == 3 || x.rank() == 4, name, " has the shape ", x.dims(), ", but rank 3 or 4 is expected");
@@ -200,11 +205,10 @@ Ints inverse_order(const Ints& order) {
 Value scaled_scores(Value q, Value k, double scale) { return emit("MatMul", {q * scale, transpose_matrices(k)}); }
 
 Value Masking::apply(Value scores) const {
-  if (mask) scores = scores + mask;
-  if (mask && mode != Mode::add) scores = where(equal(mask, scalar(mask.dtype(), -INFINITY)), -INFINITY, scores);
-  if (!causal) return scores;
-  const Value last_seen = unsqueeze(count_to(size_along(scores, -2)), {1});
-  return where(count_to(size_along(scores, -1)) <= last_seen, scores, -INFINITY);
+  const Value bias = later_mask != 0 ? where(not_later(scores), scalar(scores.dtype(), 0), later_mask) : mask;
+  if (bias) scores = scores + bias;
+  if (bias && mode != Mode::add) scores = where(equal(bias, scalar(bias.dtype(), -INFINITY)), -INFINITY, scores);
+  return causal ? where(not_later(scores), scores, -INFINITY) : scores;
 }
 
 Value Masking::weigh(Value masked) const {
@@ -247,6 +251,7 @@ TENON_OPS(pack) {
       .optional<int64_t>("softmax_precision")
       .attribute("left_window_size", -1)
       .attribute("right_window_size", -1)
+      .traits(trait::safe_in_bf16)
       .expansion(attention)
       .example("[2, 4, 19, 8], [2, 2, 21, 8], [2, 2, 21, 5], [19, 21]");
 

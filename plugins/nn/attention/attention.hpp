@@ -28,7 +28,8 @@ struct Masking {
   /// K or V as [..., keys, size], with zeros for the keys that are not read.
   Value readable(Value x) const;
 
-  Value mask;  ///< may be absent
+  Value mask;             ///< may be absent
+  double later_mask = 0;  ///< in place of a mask: what it would hold for the keys after each query's own
   bool causal = false;
   Mode mode = Mode::add;
   bool nan_to_zero = false;  ///< weights that would be NaN are 0, as in PyTorch's safe softmax

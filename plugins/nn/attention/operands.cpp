@@ -45,6 +45,7 @@ Op attention_schema(const Pack& pack, const char* name) {
       .type("T", floats)
       .attribute("scale", 1.0F)
       .attribute("is_causal", 0)
+      .optional<float>("later_mask")
       .choice("masking", {"add", "select", "skip"})
       .attribute("nan_to_zero", 0)
       .optional<Ints>("q_perm")
@@ -68,6 +69,7 @@ std::array<Dims, operand_count> full_dims(const Signature& s) {
   require(rank >= 2 && s.input(key).rank() == rank && s.input(value).rank() == rank &&
               (!s.input(mask) || s.input(mask).rank() <= rank),
           "Q has rank ", rank, ", but it must be 2 or more, as that of K and V, and no less than the mask's");
+  require(!s.has_attribute("later_mask") || !s.input(mask), "later_mask stands for a mask, but one is given too");
   const Dims q = logical_dims(s, query);
   const Dims k = logical_dims(s, key);
   const Dims v = logical_dims(s, value);

@@ -3,20 +3,39 @@
 
 #include <cmath>
 
+#include "plugins/common/thread_work.hpp"
 #include "plugins/common/window.hpp"
 
 namespace tenon {
+
+/// Filter weights that are worth a thread to put in another order. Each lies on a cache line of its own on one side.
+inline constexpr int64_t min_thread_reordering = min_thread_elements / 2;
+
+/// What Winograd's method needs to know to transform a filter.
+struct WinogradForm {
+  /// Of each phase along an axis, padded with zeros.
+  int64_t taps() const { return size <= 3 * stride ? 3 : 5; }
+  /// The outputs of a tile along an axis.
+  int64_t side() const { return 7 - taps(); }
+
+  int axes = 0;  // 0 for the other methods
+  int64_t size = 0;
+  int64_t stride = 1;
+  bool adjoint = false;  // maps the convolution's outputs to its inputs
+};
 
 /// Of filters [groups * outputs, inputs, taps], as ONNX stores them.
 struct FilterShape {
   int64_t input_channels() const { return groups * inputs; }
   int64_t output_channels() const { return groups * outputs; }
+  int64_t depth() const { return taps * inputs; }
   bool is_depthwise() const { return groups > 1 && inputs == 1 && outputs == 1; }
 
   int64_t groups;
   int64_t outputs;  // per group
   int64_t inputs;   // per group
   int64_t taps;
+  WinogradForm form = {};
 };
 
 /// scale * f(x) + shift, where f has the parameters a and b.
@@ -27,6 +46,7 @@ struct ConvActivation {
     leaky_relu,  // with the slope a
     swish,       // x sigmoid(a x)
     sigmoid,
+    gelu,  // by its tanh form, unless a is 0
   };
 
   bool only_clips() const { return kind == Kind::clip && scale == 1 && shift == 0; }
@@ -45,8 +65,10 @@ struct Convolution {
   Window window;
   FilterShape filter;
   ConvActivation activation = {};
-  /// What the kernels read in place of the padding: a row of the window.
-  std::vector<float> zeros = std::vector<float>(filter.input_channels() * window.columns().size);
+  bool bf16 = false;  ///< the product method rounds its operands
+  /// What the kernels read in place of the padding: a row of the window, or a pixel of the output.
+  std::vector<float> zeros =
+      std::vector<float>(std::max(filter.input_channels() * window.columns().size, filter.output_channels()));
 };
 
 /// y = activation(x * filter + bias + residual). The bias and the residual may be null.
@@ -66,27 +88,21 @@ struct ConvMethod {
 };
 
 /// Multiplies blocks of windows by the filters. It serves every convolution.
-const ConvMethod& product_method();
+const ConvMethod& product_method(bool bf16 = false);
 /// For filters that are depthwise.
 const ConvMethod& depthwise_method();
-/// For 3 x 3 filters in one group, with strides and dilations of 1. It needs a quarter of the multiplications.
-const ConvMethod& winograd_method();
-bool winograd_can_run(const Window& window, const FilterShape& filter);
-/// With fewer inputs or outputs, its transforms cost more than they save.
-inline constexpr int64_t winograd_min_channels = 16;
-/// With fewer outputs, loading its filters, which are 4 times as large, takes longer than using them.
-inline constexpr int64_t winograd_min_pixels = 128;
+/// The better of those two. Winograd's is in winograd.hpp.
+inline const ConvMethod& plain_method(const FilterShape& filter, bool bf16) {
+  return filter.is_depthwise() ? depthwise_method() : product_method(bf16);
+}
 
-/// The product method for some output pixels, on the calling thread.
+/// The product method for some output pixels, on the calling thread. Here y and the residual hold only those.
 void convolve_pixels(const Convolution& conv, const ConvOperands& in, Span pixels);
-/// The depthwise method likewise. Here x holds the input pixels from `first_input` on, and y only these outputs.
+/// The depthwise method likewise. Here x holds the input pixels from `first_input` on.
 void convolve_depthwise_pixels(const Convolution& conv, const ConvOperands& in, Span pixels, int64_t first_input);
 
 /// Adds what some output pixels give to the gradient of depthwise filters, held as [taps, channels].
 void add_depthwise_filter_gradient(const Convolution& conv, Span pixels, const float* x, const float* dy, float* sums);
-
-/// Writes the filter gradient as the sum of `parts` arrays [taps, inputs, outputs], for at least as many tiles.
-void winograd_filter_gradient(const Convolution& conv, const float* x, const float* dy, int64_t parts, float* sums);
 
 int64_t filter_gradient_scratch_size(const Convolution& conv);
 void filter_gradient(const Convolution& conv, const float* x, const float* dy, float* dfilter, float* scratch);

@@ -39,6 +39,8 @@ std::optional<ConvActivation> activation_of(const Node& node) {
   if (node.is("LeakyRelu")) return ConvActivation{Kind::leaky_relu, node.attribute<float>("alpha")};
   if (node.is("Swish")) return ConvActivation{Kind::swish, node.attribute<float>("alpha")};
   if (node.is("Sigmoid")) return ConvActivation{Kind::sigmoid};
+  if (node.is("Gelu"))
+    return ConvActivation{Kind::gelu, node.attribute<std::string_view>("approximate") == "tanh" ? 1.0F : 0};
   if (!node.is("Clip")) return std::nullopt;
   const std::optional<double> low = constant_number(node.input(1));
   const std::optional<double> high = constant_number(node.input(2));

@@ -152,7 +152,8 @@ class Separable {
 
 /// Whether it is a PackedConv that multiplies each pixel by one matrix.
 bool is_pointwise(const Node& node) {
-  if (!node.is("ai.tenon.PackedConv") || node.attribute<int64_t>("group") != 1) return false;
+  if (!node.is("ai.tenon.PackedConv") || node.attribute<int64_t>("group") != 1 || node.attribute<bool>("bf16"))
+    return false;
   return Shape(node.attribute<Ints>("filter_shape")).slice(2) == Shape{1, 1} &&
          node.attribute_or("strides", Ints{1, 1}) == Ints{1, 1} && node.attribute_or("pads", Ints(4)) == Ints(4);
 }
@@ -170,7 +171,7 @@ Values fuse_separable(Rule& r) {
   const Node& first = layers[expansion] ? layers[expansion] : r;
   const Node& last = layers[projection] ? layers[projection] : r;
   Values inputs{first.input(0)};
-  Attributes attributes = r.attributes({"group", "kernel_shape", "filter_shape", "winograd", "activation"});
+  Attributes attributes = r.attributes({"group", "kernel_shape", "filter_shape", "winograd", "bf16", "activation"});
   for (const Layer layer : {expansion, depthwise, projection}) {
     inputs.append({layers[layer].input(1), layers[layer].input(2)});
     if (layers[layer]) attributes.emplace_back(activation_names[layer], layers[layer].attribute<Floats>("activation"));

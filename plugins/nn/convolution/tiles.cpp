@@ -1,6 +1,5 @@
 #include "plugins/nn/convolution/tiles.hpp"
 
-#include <array>
 #include <utility>
 
 #include "plugins/common/thread_work.hpp"
@@ -16,17 +15,17 @@ namespace {
 
 static_assert(tile_rows == conv_tile_rows);
 
-void activate_rows(const ConvActivation& activation, float* data, int64_t rows, int64_t columns, int64_t stride) {
-  if (columns == stride) columns *= std::exchange(rows, 1);
+/// Applies the activation to `columns` floats of each of the rows that row_at(0), row_at(1) ... give, unless null.
+template <class Rows>
+HWY_INLINE void activate_each(const ConvActivation& activation, int64_t rows, int64_t columns, const Rows& row_at) {
   const Vec a = splat(activation.a);
   const Vec b = splat(activation.b);
   const Vec scale = splat(activation.scale);
   const Vec shift = splat(activation.shift);
   const auto apply = [&](const auto& f) HWY_ATTR {
+    const auto whole = [=](Vec x) HWY_ATTR { return hn::MulAdd(f(x), scale, shift); };
     for (int64_t i = 0; i < rows; ++i) {
-      float* row = data + i * stride;
-      map_vectors(
-          columns, row, [=](Vec x) HWY_ATTR { return hn::MulAdd(f(x), scale, shift); }, row);
+      if (float* row = row_at(i)) map_vectors(columns, row, whole, row);
     }
   };
   using Kind = ConvActivation::Kind;
@@ -37,7 +36,21 @@ void activate_rows(const ConvActivation& activation, float* data, int64_t rows, 
     case Kind::leaky_relu: return apply([=](Vec x) HWY_ATTR { return hn::IfThenElse(x < zeros(), a * x, x); });
     case Kind::swish: return apply([=](Vec x) HWY_ATTR { return x * sigmoid(a * x); });
     case Kind::sigmoid: return apply([](Vec x) HWY_ATTR { return sigmoid(x); });
+    case Kind::gelu:
+      if (activation.a == 0) return apply([](Vec x) HWY_ATTR { return gelu(x); });
+      return apply([](Vec x) HWY_ATTR { return gelu_tanh(x); });
   }
+}
+
+void activate_rows(const ConvActivation& activation, float* data, int64_t rows, int64_t columns, int64_t stride) {
+  if (columns == stride) columns *= std::exchange(rows, 1);
+  activate_each(activation, rows, columns, [=](int64_t i) { return data + i * stride; });
+}
+
+void activate_listed(const ConvActivation& activation, float* y, int64_t stride, std::span<const int64_t> pixels,
+                     Span channels) {
+  activate_each(activation, std::ssize(pixels), channels.size(),
+                [=](int64_t i) { return pixels[i] < 0 ? nullptr : y + pixels[i] * stride + channels.begin; });
 }
 
 /// One tile of an IndirectProduct.
@@ -68,10 +81,10 @@ void run_tile(const IndirectProduct& p, const TileTask& task) {
   for (int64_t segment = 0; segment < p.segments; ++segment, sources += p.rows) {
     const float* rows[Rows];
     unrolled<Rows>([&](int r) { rows[r] = sources[r]; });
+#pragma GCC unroll 2
     for (int64_t i = p.offset; i < p.offset + p.depth; ++i, filter += panel_width, ahead += task.ahead_step) {
       __builtin_prefetch(ahead, 0, 2);
-      tile.for_each([&](int r, int v, Vec& sum)
-                        HWY_ATTR { sum = hn::MulAdd(splat(rows[r][i]), load(filter + v * lanes), sum); });
+      tile.add_term([&](int r) { return rows[r][i]; }, [&](int v) HWY_ATTR { return load(filter + v * lanes); });
     }
   }
 
@@ -85,14 +98,13 @@ void run_tile(const IndirectProduct& p, const TileTask& task) {
   tile.for_each([&](int r, int v, Vec& sum) HWY_ATTR { store(sum, y + r * stride + v * lanes); });
 }
 
-template <int... Index>
-constexpr auto list_tiles(std::integer_sequence<int, Index...> /*all*/) {
-  return std::array{run_tile<Index / tile_vectors + 1, Index % tile_vectors + 1>...};
-}
+struct IndirectTiles {
+  template <int Rows, int Vectors>
+  static constexpr auto run = run_tile<Rows, Vectors>;
+};
 
 HWY_INLINE void run_whole_tile(const IndirectProduct& p, const TileTask& task, int64_t rows, int64_t vectors) {
-  static constexpr auto kernels = list_tiles(std::make_integer_sequence<int, tile_rows * tile_vectors>());
-  kernels[(rows - 1) * tile_vectors + vectors - 1](p, task);
+  tile_kernel<IndirectTiles>(rows, vectors)(p, task);
 }
 
 /// A tile whose last vector is partial goes through a buffer.
@@ -157,6 +169,39 @@ void multiply_all(const IndirectProduct& p) {
   }
 }
 
+struct OuterTiles {
+  template <int Rows, int Vectors>
+  static void run(const IndirectOuterProducts& p, int64_t row, int64_t column) {
+    const int64_t stride = p.stride;
+    const int64_t offset = p.offset + row;
+    float* sums = p.sums + row * stride + column;
+    unrolled<Rows>([&](int r) { __builtin_prefetch(sums + r * stride, 1); });
+    Tile<Rows, Vectors> tile;
+    const float* b = p.packed + column * p.terms;
+#pragma GCC unroll 2
+    for (const float* const source : std::span(p.sources, p.terms)) {
+      tile.add_term([&](int r) { return source[offset + r]; }, [&](int v) HWY_ATTR { return load(b + v * lanes); });
+      b += panel_width;
+    }
+    const Tail last{p.columns - column - (Vectors - 1) * lanes};
+    tile.for_each([&](int r, int v, Vec& sum) HWY_ATTR {
+      float* at = sums + r * stride + v * lanes;
+      if (v < Vectors - 1 || last.count >= lanes) return store(load(at) + sum, at);
+      last.store(last.load(at) + sum, at);
+    });
+  }
+};
+
+void add_all_outer_products(const IndirectOuterProducts& p) {
+  for (int64_t column = 0; column < p.columns; column += panel_width) {
+    const int64_t vectors = ceil_div(std::min(panel_width, p.columns - column), lanes);
+    for (int64_t row = 0, height = 0; row < p.rows; row += height) {
+      height = tile_height(p.rows - row);
+      tile_kernel<OuterTiles>(height, vectors)(p, row, column);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace tenon::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -182,6 +227,15 @@ void split_product(int64_t rows, int64_t columns, int64_t work, bool by_columns,
 }
 
 void multiply_indirect(const IndirectProduct& product) { TENON_DISPATCH(multiply_all)(product); }
+
+void add_indirect_outer_products(const IndirectOuterProducts& products) {
+  TENON_DISPATCH(add_all_outer_products)(products);
+}
+
+void activate_pixels(const ConvActivation& activation, float* y, int64_t stride, std::span<const int64_t> pixels,
+                     Span channels) {
+  TENON_DISPATCH(activate_listed)(activation, y, stride, pixels, channels);
+}
 
 void activate(const ConvActivation& activation, float* data, int64_t rows, int64_t columns, int64_t stride) {
   TENON_DISPATCH(activate_rows)(activation, data, rows, columns, stride);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 
 #include "plugins/nn/convolution/methods.hpp"
 
@@ -30,6 +31,25 @@ inline constexpr int64_t conv_tile_rows = 6;
 
 /// On the calling thread.
 void multiply_indirect(const IndirectProduct& product);
+
+/// sums += a' b, where row t of a starts at sources[t] + offset, and b is packed and has `terms` rows.
+struct IndirectOuterProducts {
+  int64_t rows;
+  int64_t columns;
+  int64_t terms;
+  const float* const* sources;
+  int64_t offset;
+  const float* packed;
+  float* sums;
+  int64_t stride;  // between the rows of the sums
+};
+
+/// On the calling thread.
+void add_indirect_outer_products(const IndirectOuterProducts& products);
+
+/// In place, on some channels of the listed pixels of y, leaving out those that are negative.
+void activate_pixels(const ConvActivation& activation, float* y, int64_t stride, std::span<const int64_t> pixels,
+                     Span channels);
 
 /// In place, on `rows` rows of `columns` floats that are `stride` apart.
 void activate(const ConvActivation& activation, float* data, int64_t rows, int64_t columns, int64_t stride);

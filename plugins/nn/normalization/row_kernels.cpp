@@ -105,38 +105,53 @@ struct RowStatistics {
 struct ColumnVector {
   template <class Part>
   HWY_INLINE ColumnVector(const ColumnNorm& norm, int64_t column, Part part)
-      : mean(part.load(norm.mean + column)),
-        gain(part.load(norm.gain + column)),
-        bias(part.load(norm.bias + column)),
-        rectifies(norm.relu) {}
+      : mean(part.load(norm.mean + column)), gain(part.load(norm.gain + column)), bias(part.load(norm.bias + column)) {}
 
   HWY_INLINE Vec linear(Vec x) const { return hn::MulAdd(x - mean, gain, bias); }
-  HWY_INLINE Vec passed(Vec x, Vec dy) const { return rectifies ? hn::IfThenZeroElse(linear(x) <= zeros(), dy) : dy; }
+  HWY_INLINE Vec passed_by_relu(Vec x, Vec dy) const { return hn::IfThenZeroElse(linear(x) <= zeros(), dy); }
 
   Vec mean, gain, bias;
-  bool rectifies;
 };
+
+/// The column kernels take so many rows at a time. Their vectors of the norm and their sums stay in registers
+/// meanwhile.
+constexpr int64_t band = 8;
+
+/// Calls f(first element, end, column, part) for each vector of columns in each band. Its elements are `columns` apart.
+template <class F>
+HWY_INLINE void for_bands(int64_t rows, int64_t columns, const F& f) {
+  for (int64_t first = 0; first < rows; first += band) {
+    const int64_t end = HWY_MIN(first + band, rows) * columns;
+    for_vectors(columns, [&](int64_t column, auto part) HWY_ATTR { f(first * columns + column, end, column, part); });
+  }
+}
 
 /// Writes two rows, the sums of a and of a b, where factors(element, column, part, a, b) sets those.
 template <class F>
 HWY_INLINE void sum_columns(int64_t rows, int64_t columns, float* sums, const F& factors) {
-  constexpr int64_t band = 8;  // rows that are summed in registers, and read as as many streams
   for (int64_t i = 0; i < 2 * columns; ++i) sums[i] = 0;
-  for (int64_t first = 0; first < rows; first += band) {
-    const int64_t end = HWY_MIN(first + band, rows) * columns;
-    for_vectors(columns, [&](int64_t column, auto part) HWY_ATTR {
-      Vec plain = zeros();
-      Vec products = zeros();
-      for (int64_t i = first * columns + column; i < end; i += columns) {
-        Vec a, b;
-        factors(i, column, part, a, b);
-        plain += a;
-        products = hn::MulAdd(a, b, products);
-      }
-      part.store(part.load(sums + column) + plain, sums + column);
-      part.store(part.load(sums + columns + column) + products, sums + columns + column);
-    });
+  for_bands(rows, columns, [&](int64_t first, int64_t end, int64_t column, auto part) HWY_ATTR {
+    Vec plain = zeros();
+    Vec products = zeros();
+    for (int64_t i = first; i < end; i += columns) {
+      Vec a, b;
+      factors(i, column, part, a, b);
+      plain += a;
+      products = hn::MulAdd(a, b, products);
+    }
+    part.store(part.load(sums + column) + plain, sums + column);
+    part.store(part.load(sums + columns + column) + products, sums + columns + column);
+  });
+}
+
+// The bits of absolute values are in their order, with NaN last.
+float largest_size(const Matrix<float>& x, int64_t rows, int64_t columns) {
+  IntVec top = hn::Zero(di);
+  for (int64_t row = 0; row < rows; ++row) {
+    for_vectors(columns, [&](int64_t i, auto part)
+                             HWY_ATTR { top = hn::Max(top, hn::BitCast(di, hn::Abs(part.load(x.at(row, 0) + i)))); });
   }
+  return hn::GetLane(hn::BitCast(df, hn::MaxOfLanes(di, top)));
 }
 
 void softmax_lines(Lines lines, bool logarithm, const float* from, float* to) {
@@ -223,19 +238,39 @@ void column_moments(int64_t rows, int64_t columns, const float* x, float* sums) 
 
 void normalize_columns(const ColumnNorm& given, int64_t rows, const float* x, float* y) {
   const ColumnNorm norm = given;
-  for (int64_t row = 0; row < rows; ++row, x += norm.columns, y += norm.columns) {
-    for_vectors(norm.columns, [&](int64_t i, auto part) HWY_ATTR {
-      const Vec result = ColumnVector(norm, i, part).linear(part.load(x + i));
-      part.store(norm.relu ? relu(result) : result, y + i);
+  const auto apply = [&](const auto& f) HWY_ATTR {
+    for_bands(rows, norm.columns, [&](int64_t first, int64_t end, int64_t column, auto part) HWY_ATTR {
+      const ColumnVector vector(norm, column, part);
+      for (int64_t i = first; i < end; i += norm.columns) part.store(f(vector.linear(part.load(x + i))), y + i);
     });
+  };
+  switch (norm.activation) {
+    case Activation::relu: return apply([](Vec v) HWY_ATTR { return relu(v); });
+    case Activation::swish: return apply([](Vec v) HWY_ATTR { return swish(v); });
+    case Activation::gelu: return apply([](Vec v) HWY_ATTR { return gelu(v); });
+    default: return apply([](Vec v) HWY_ATTR { return v; });
   }
 }
 
-void column_gradient_sums(const ColumnNorm& given, int64_t rows, const float* x, const float* dy, float* sums) {
+bool is_smooth(Activation activation) { return activation == Activation::swish || activation == Activation::gelu; }
+
+void column_gradient_sums(const ColumnNorm& given, int64_t rows, const float* x, const float* dy, float* dx,
+                          float* sums) {
   const ColumnNorm norm = given;
+  const auto sum_with_slope = [&](const auto& slope) HWY_ATTR {
+    sum_columns(rows, norm.columns, sums, [&](int64_t i, int64_t column, auto part, Vec& a, Vec& b) HWY_ATTR {
+      const ColumnVector vector(norm, column, part);
+      a = part.load(dy + i) * slope(vector.linear(part.load(x + i)));
+      b = part.load(x + i) - vector.mean;
+      part.store(a, dx + i);
+    });
+  };
+  if (norm.activation == Activation::swish) return sum_with_slope([](Vec v) HWY_ATTR { return swish_slope(v); });
+  if (norm.activation == Activation::gelu) return sum_with_slope([](Vec v) HWY_ATTR { return gelu_slope(v); });
   sum_columns(rows, norm.columns, sums, [&](int64_t i, int64_t column, auto part, Vec& a, Vec& b) HWY_ATTR {
     const ColumnVector vector(norm, column, part);
-    a = vector.passed(part.load(x + i), part.load(dy + i));
+    a = part.load(dy + i);
+    if (norm.activation == Activation::relu) a = vector.passed_by_relu(part.load(x + i), a);
     b = part.load(x + i) - vector.mean;
   });
 }
@@ -243,18 +278,29 @@ void column_gradient_sums(const ColumnNorm& given, int64_t rows, const float* x,
 void normalize_gradient_columns(const ColumnNorm& given, int64_t rows, const float* x, const float* dy,
                                 const float* fit, float* dx) {
   const ColumnNorm norm = given;
-  for (int64_t row = 0; row < rows; ++row, x += norm.columns, dy += norm.columns, dx += norm.columns) {
-    for_vectors(norm.columns, [&](int64_t i, auto part) HWY_ATTR {
-      const ColumnVector vector(norm, i, part);
+  if (is_smooth(norm.activation)) dy = dx;
+  for_bands(rows, norm.columns, [&](int64_t first, int64_t end, int64_t column, auto part) HWY_ATTR {
+    const ColumnVector vector(norm, column, part);
+    const Vec offset = part.load(fit + column);
+    const Vec slope = part.load(fit + norm.columns + column);
+    for (int64_t i = first; i < end; i += norm.columns) {
       const Vec input = part.load(x + i);
-      const Vec fitted = hn::MulAdd(input - vector.mean, part.load(fit + norm.columns + i), part.load(fit + i));
-      part.store(vector.gain * (vector.passed(input, part.load(dy + i)) - fitted), dx + i);
-    });
-  }
+      Vec g = part.load(dy + i);
+      if (norm.activation == Activation::relu) g = vector.passed_by_relu(input, g);
+      part.store(hn::MulSub(vector.gain, g, hn::MulAdd(input - vector.mean, slope, offset)), dx + i);
+    }
+  });
 }
 
-constexpr RowKernels kernels{softmax_lines,  softmax_gradient_lines, normalize_rows,       normalize_gradient_rows,
-                             column_moments, normalize_columns,      column_gradient_sums, normalize_gradient_columns};
+constexpr RowKernels kernels{.softmax = softmax_lines,
+                             .softmax_gradient = softmax_gradient_lines,
+                             .largest_size = largest_size,
+                             .normalize_rows = normalize_rows,
+                             .normalize_gradient_rows = normalize_gradient_rows,
+                             .column_moments = column_moments,
+                             .normalize_columns = normalize_columns,
+                             .column_gradient_sums = column_gradient_sums,
+                             .normalize_gradient_columns = normalize_gradient_columns};
 
 }  // namespace
 }  // namespace tenon::HWY_NAMESPACE

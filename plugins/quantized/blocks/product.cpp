@@ -55,8 +55,8 @@ namespace {
 constexpr int strip_vectors = 2;
 constexpr int64_t strip_width = strip_vectors * lanes;
 /// As many as the registers hold, with a block's sums beside the totals.
-constexpr int decoding_tile_rows = HWY_TARGET == HWY_AVX3 ? 4 : 2;
-constexpr int rounding_tile_rows = HWY_TARGET == HWY_AVX3 ? 6 : 3;
+constexpr int decoding_tile_rows = HWY_TARGET == HWY_AVX3 || TENON_NEON ? 4 : 2;
+constexpr int rounding_tile_rows = HWY_TARGET == HWY_AVX3 || TENON_NEON ? 6 : 3;
 /// How far ahead of the kernels the weights are fetched, in words.
 constexpr int64_t weights_ahead = 512;
 
@@ -267,7 +267,11 @@ HWY_INLINE void add_code_row(const int32_t* words, const float* a, int64_t a_str
     const IntVec first = splat_word(terms);
     IntVec& sum = sums[j / strip_vectors][v];
     if constexpr (Bits == 4) {
+#if TENON_NEON
+      sum = add_signed_words<Vnni>(add_signed_words<Vnni>(sum, low[v], first), high[v], splat_word(terms + 1));
+#else
       sum = add_small_words<Vnni>(sum, low[v], first, high[v], splat_word(terms + 1));
+#endif
     } else if constexpr (Vnni || !on_x86) {
       sum = add_words<Vnni>(sum, codes[v], first);
     } else {
@@ -369,7 +373,7 @@ void multiply_decoding(const BlockProduct& p, const Share& share, float* staged)
 void multiply_rounding(const BlockProduct& p, const Share& share, float* staged) {
   const int64_t stride = staged_size(p.format, Method::rounding);
   auto tiles = p.format.bits == 4 ? round_tiles<4, false> : round_tiles<8, false>;
-  if constexpr (on_x86) {
+  if constexpr (may_have_vnni) {
     if (has_vnni()) tiles = p.format.bits == 4 ? round_tiles<4, true> : round_tiles<8, true>;
   }
   for (int64_t top = share.rows.begin; top < share.rows.end; top += rounded_rows) {

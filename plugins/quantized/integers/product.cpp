@@ -45,6 +45,7 @@ struct TileOperands {
   const int32_t* panel;
   const PanelLayout& layout;
   int64_t words;
+  int64_t depth;  ///< the terms of each sum
   /// A line for each row of words is fetched from here on, for a later tile.
   const int32_t* ahead;
 };
@@ -55,10 +56,22 @@ HWY_INLINE void store_sums(const IntVec (&sums)[Rows * Vectors], int32_t* tile) 
       [&](int j) HWY_ATTR { hn::Store(sums[j], di, tile + j / Vectors * panel_width + j % Vectors * lanes); });
 }
 
+#if TENON_NEON
+// sum a b = 128 sum b + sum (a - 128) b, and the panel has zb and sum (b - zb).
+HWY_INLINE IntVec first_sums(const TileOperands& at, int64_t column) {
+  const IntVec shifts = hn::LoadU(di, at.panel + column) * splat_int(static_cast<int32_t>(at.depth));
+  return hn::ShiftLeft<7>(hn::LoadU(di, at.panel + at.layout.sums + column) + shifts);
+}
+HWY_INLINE IntVec add_vnni_words(IntVec sum, IntVec a, IntVec b) { return add_signed_words<true>(sum, lowered(a), b); }
+#else
+HWY_INLINE IntVec first_sums(const TileOperands& /*at*/, int64_t /*column*/) { return hn::Zero(di); }
+HWY_INLINE IntVec add_vnni_words(IntVec sum, IntVec a, IntVec b) { return add_words<true>(sum, a, b); }
+#endif
+
 template <int Rows, int Vectors>
 void vnni_tile(const TileOperands& at, int32_t* tile) {
   IntVec sums[Rows * Vectors];
-  unrolled<Rows * Vectors>([&](int j) HWY_ATTR { sums[j] = hn::Zero(di); });
+  unrolled<Rows * Vectors>([&](int j) HWY_ATTR { sums[j] = first_sums(at, j % Vectors * lanes); });
   const uint8_t* a = at.a;
   const int64_t stride = at.a_stride;
   const int32_t* ahead = at.ahead;
@@ -70,7 +83,7 @@ void vnni_tile(const TileOperands& at, int32_t* tile) {
     unrolled<Rows>([&](int r) HWY_ATTR {
       const IntVec left = splat_word(a + r * stride);
       unrolled<Vectors>(
-          [&](int v) HWY_ATTR { sums[r * Vectors + v] = add_words<true>(sums[r * Vectors + v], left, right[v]); });
+          [&](int v) HWY_ATTR { sums[r * Vectors + v] = add_vnni_words(sums[r * Vectors + v], left, right[v]); });
     });
   }
   store_sums<Rows, Vectors>(sums, tile);
@@ -125,7 +138,7 @@ struct TileKernels {
       ((kernels[Index] = helped_tile<Index / tile_vectors + 1, Index % tile_vectors + 1>), ...);
     }
     (std::make_integer_sequence<int, helped_tile_rows * tile_vectors>());
-    if constexpr (on_x86) {
+    if constexpr (may_have_vnni) {
       if (!has_vnni()) return;
       rows = tile_rows;
       [&]<int... Index>(std::integer_sequence<int, Index...>) {
@@ -373,7 +386,7 @@ void multiply_dense(const ByteProduct& product, const Share& share, uint8_t* sta
         const int64_t fetched = std::min(i * words * 16, layout.size - words * 16);
         HWY_ALIGN int32_t tile[tile_rows * panel_width];
         tiles.of(height, columns.size())(
-            {a.at(top, 0), a.row_stride, panel, layout, words, panel + layout.size + fetched}, tile);
+            {a.at(top, 0), a.row_stride, panel, layout, words, p.shape.k(), panel + layout.size + fetched}, tile);
         writer.write(tile, first + top, height, has_zero_points ? row_sums + top : nullptr);
         top += height;
       }

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from support import Op, assert_close, random
+from support import Const, Op, assert_close, in_bf16, random
 
 
 def stages(q, k, bias=0.0, causal=False, offset=0, scale=None, softcap=None):
@@ -132,3 +132,57 @@ def test_refusals():
     Op("Attention", q, q, q, None, q).refuses("past_value")
     Op("RotaryEmbedding", q, random(9, 4), random(9, 4), [[0, 1, 9]]).refuses("9")
     Op("RotaryEmbedding", q, random(9, 3), random(9, 3), [[0, 1, 2]], fixed=True).refuses("cos_cache", "4 pairs")
+
+
+LOWEST = np.finfo(np.float32).min
+
+
+def hiding_masks(length):
+    ahead = np.arange(length) - np.arange(length)[:, None]
+    padding = np.arange(length) < np.reshape([length - 70, length], (2, 1, 1, 1))
+    return {
+        "causal": ahead <= 0,
+        "window": (ahead <= 5) & (ahead > -40),
+        "padding": padding,
+        "causal after padding": (ahead <= 0) & padding[..., ::-1],
+    }
+
+
+@pytest.mark.parametrize("fill", [-np.inf, -1e4])
+@pytest.mark.parametrize("name", hiding_masks(1))
+def test_blocks_of_keys_that_a_mask_hides(name, fill):
+    q, k, v = random(2, 1, 205, 6), random(2, 1, 205, 6), random(2, 1, 205, 19)
+    seen = hiding_masks(205)[name]
+    # A row that is lowered everywhere would lose its scores' digits in float32.
+    bias = np.where(seen | (~seen.any(-1, keepdims=True) & (fill > -np.inf)), random(*seen.shape), np.float32(fill))
+    case = Op("Attention", q, k, v, bias)
+    case.check(attention(q, k, v, bias), wrt=[0, 1, 2, 3] if fill > -np.inf else [0, 1, 2])
+    dy = random(*v.shape)
+    assert_close(case.gradients(dy, threads=3), case.gradients(dy, threads=1), 0)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, Const])
+def test_a_huge_score_outweighs_a_finite_mask(wrap):
+    q, k, v = np.abs(random(1, 1, 100, 4)) + 1, random(1, 1, 100, 4), random(1, 1, 100, 4)
+    k[..., 99, :] = 1e4
+    bias = np.where(np.tri(100), 0, -1e4).astype(np.float32)
+    Op("Attention", q, k, v, wrap(bias), fixed=True).check_values(np.broadcast_to(v[:, :, 99:], v.shape))
+
+
+def test_a_row_that_is_lowered_everywhere_sees_every_key():
+    q, k, v = random(1, 1, 100, 4), random(1, 1, 100, 4), random(1, 1, 100, 4)
+    bias = np.where(np.tri(100, k=-1), 0, LOWEST).astype(np.float32)
+    expected = attention(q, k, v, bias)
+    expected[0, 0, 0] = v[0, 0].mean(0)
+    Op("Attention", q, k, v, bias).check_values(expected)
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+def test_bf16_rounds_the_operands(causal):
+    q, k, v = random(2, 3, 101, 9), random(2, 3, 101, 9), random(2, 3, 101, 21)
+    case = Op("Attention", q, k, v, is_causal=causal, fixed=True, options={"precision": "bf16", "device": "cpu"})
+    (y,) = case.run()
+    expected = in_bf16(stages(in_bf16(q), in_bf16(k), causal=causal)[3]) @ in_bf16(v)
+    # A weight that lies near a tie may round the other way.
+    assert_close(y, expected, 4e-3)
+    assert np.median(np.abs(y - expected)) < 1e-6

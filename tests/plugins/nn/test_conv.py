@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
+from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from support import Const, Op, assert_close, random
+import tenon
+from support import Const, Op, assert_close, in_bf16, random
+from support.ops import parse
 from support.windows import conv, per_channel
 
 CONVOLUTIONS = {
@@ -22,8 +25,20 @@ CONVOLUTIONS = {
     "many pixels": ((3, 4, 30, 31), (20, 4, 3, 3), {"strides": [1, 2]}),
     "winograd": ((2, 17, 9, 14), (21, 17, 3, 3), {"pads": [1, 0, 1, 2]}),
     "winograd in blocks": ((3, 48, 30, 27), (64, 48, 3, 3), {"pads": [1] * 4}),
+    "winograd 5": ((2, 17, 13, 15), (19, 17, 5, 5), {"pads": [2, 1, 0, 3]}),
+    "winograd 4": ((3, 33, 15, 15), (35, 33, 4, 4), {"pads": [2, 1, 1, 2]}),
+    "dilated winograd": ((2, 17, 15, 22), (21, 17, 3, 3), {"pads": [2, 3, 2, 1], "dilations": [2, 3]}),
+    "strided winograd": ((2, 19, 31, 34), (37, 19, 5, 5), {"pads": [2, 3, 2, 1], "strides": [2, 2]}),
+    "1d winograd": ((2, 35, 203), (133, 35, 3), {"pads": [2, 2], "dilations": [2]}),
+    "strided 1d winograd": ((2, 69, 403), (43, 69, 5), {"pads": [3, 2], "strides": [2]}),
+    "strided": ((2, 9, 31, 30), (10, 9, 3, 3), {"pads": [1, 0, 1, 2], "strides": [2, 2]}),
+    "strided groups": ((2, 18, 9, 11), (6, 9, 3, 4), {"group": 2, "strides": [2, 3], "dilations": [3, 2]}),
+    "strided 3d": ((1, 8, 5, 6, 7), (3, 8, 2, 3, 1), {"strides": [3, 2, 2], "pads": [1, 0, 1, 0, 3, 1]}),
+    "strided 3 x 3 depthwise": ((2, 11, 9, 20), (11, 1, 3, 3), {"group": 11, "pads": [1] * 4, "strides": [2, 2]}),
+    "interleaved depthwise": ((2, 12, 9, 33), (12, 1, 7, 5), {"group": 12, "pads": [4] * 4, "dilations": [1, 2]}),
     "empty batch": ((0, 3, 5, 5), (4, 3, 3, 3), {}),
 }
+WEIGHTED_SUM = "{ weighted = Mul(y0, dy)  y = ReduceSum <keepdims = 0> (weighted) }"
 
 
 def filters(shape):
@@ -41,10 +56,53 @@ def test_conv(name, fixed):
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_results_do_not_depend_on_the_threads(name):
     image, shape, attributes = CONVOLUTIONS[name]
-    case = Op("Conv", random(*image), Const(filters(shape)), **attributes)
+    case = Op("Conv", random(*image), Const(filters(shape)), fixed=True, **attributes)
     dy = random(*case.run()[0].shape)
     one, three = (case.run(threads=n) + case.gradients(dy, threads=n) for n in (1, 3))
     assert_close(one, three, 0)
+
+
+@pytest.mark.parametrize("name", [name for name in CONVOLUTIONS if "winograd" in name])
+def test_without_winograd_a_nan_reaches_only_its_own_windows(name):
+    image, shape, attributes = CONVOLUTIONS[name]
+    x, w = random(*image), filters(shape)
+    x[(0, 0, *[6] * (x.ndim - 2))] = np.nan
+    expected = conv(x, w, **attributes)
+    case = Op("Conv", x, w, fixed=True, options={"device": "cpu"}, **attributes)
+    assert np.isnan(case.run()[0]).sum() > np.isnan(expected).sum()
+    plain = {"options": {"nn": {"winograd": False}}}
+    assert_close(case.run(**plain)[0], expected)
+    dy = random(*expected.shape)
+    dy[(1, 0, *[5] * (x.ndim - 2))] = np.nan
+    assert_close(case.gradients(dy, **plain), case.gradients(dy, optimize=False), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["1d", "dilated groups", "pointwise", "few pixels", "strided", "strided groups"])
+@pytest.mark.parametrize("wrap", [np.asarray, Const])
+def test_bf16_rounds_the_operands(name, wrap):
+    image, shape, attributes = CONVOLUTIONS[name]
+    x, w, b = random(*image), filters(shape), random(shape[0])
+    case = Op("Conv", x, wrap(w), b, fixed=True, options={"precision": "bf16", "device": "cpu"}, **attributes)
+    case.check_values(conv(in_bf16(x), in_bf16(w), b, **attributes))
+
+
+@pytest.mark.parametrize("name", ["dilated groups", "pointwise", "strided", "strided groups", "many pixels"])
+def test_bf16_rounds_the_operands_of_the_gradients(name):
+    image, shape, attributes = CONVOLUTIONS[name]
+    x, w = random(*image), filters(shape)
+    case = Op("Conv", x, w, fixed=True, **attributes)
+    dy = random(*case.run()[0].shape)
+    loss = parse(f"g (float{list(dy.shape)} y0, float{list(dy.shape)} dy) => (float y) {WEIGHTED_SUM}")
+    graph = case.model.graph
+    graph.node.extend(loss.graph.node)
+    graph.input.append(loss.graph.input[1])
+    graph.output[0].CopyFrom(loss.graph.output[0])
+    graph.initializer.extend([numpy_helper.from_array(x, "x0"), numpy_helper.from_array(w, "x1")])
+    del graph.input[:2]
+    trainer = tenon.TrainingSession(case.model, loss={"output": "y"}, optimizer={"type": "sgd"}, precision="bf16")
+    found = trainer.gradients({"dy": dy})
+    exact = Op("Conv", in_bf16(x), in_bf16(w), **attributes).gradients(in_bf16(dy))
+    assert_close([found["x0"], found["x1"]], exact, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +145,7 @@ def conv_transpose(x, w, group, strides, dilations, crop, size):
 
 
 @pytest.mark.parametrize("fixed", [False, True])
-@pytest.mark.parametrize(("group", "outputs"), [(1, 3), (2, 3), (4, 1)])
+@pytest.mark.parametrize(("group", "outputs"), [(1, 3), (2, 3), (2, 9), (4, 1)])
 @pytest.mark.parametrize(
     ("attributes", "crop", "size"),
     [
@@ -103,6 +161,15 @@ def test_conv_transpose(attributes, crop, size, group, outputs, fixed):
     window = {"group": group, "strides": [2, 3], "dilations": [2, 1]}
     expected = conv_transpose(x, w, crop=crop, size=size, **window) + per_channel(b, 4)
     Op("ConvTranspose", x, w, b, fixed=fixed, **window, **attributes).check(expected)
+
+
+@pytest.mark.parametrize(("size", "stride", "dilation"), [(3, 1, 2), (4, 2, 1), (5, 2, 1), (7, 2, 1), (2, 4, 1)])
+def test_wide_conv_transpose(size, stride, dilation):
+    x, w = random(3, 33, 15, 16), filters((33, 19, size, size))
+    window = {"group": 1, "strides": [stride] * 2, "dilations": [dilation] * 2}
+    extents = [(n - 1) * stride + (size - 1) * dilation + 1 - 3 for n in x.shape[2:]]
+    expected = conv_transpose(x, w, crop=[3, 0], size=extents, **window)
+    Op("ConvTranspose", x, Const(w), fixed=True, pads=[3, 0, 0, 3], **window).check_values(expected)
 
 
 @pytest.mark.parametrize(("group", "inputs"), [(1, 150), (2, 150), (4, 28)])

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -119,3 +121,16 @@ def test_layer_normalization_before_onnx_had_it(dtype):
     x, scale = random(3, 5), random(5, dtype=dtype)
     expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * scale
     Op("LayerNormalization", x, scale, opset=13).check_values(expected.astype(dtype))
+
+
+@pytest.mark.parametrize("smooth", ["none", "swish", "gelu"])
+@pytest.mark.parametrize("shape", [(2, 3, 2, 6), (3, 150, 18), (0, 4, 6)])
+def test_groups_of_channels_last(shape, smooth):
+    x, scale, bias = random(*shape) + 2, random(shape[-1]), random(shape[-1])
+    grouped = x.astype(float).reshape(shape[0], np.prod(shape[1:-1]), 3, shape[-1] // 3)
+    mean, variance = grouped.mean((1, 3), keepdims=True), grouped.var((1, 3), keepdims=True)
+    y = ((grouped - mean) / np.sqrt(variance + 1e-5)).reshape(shape) * scale + bias
+    erf = np.vectorize(math.erf, otypes=[float])
+    gate = {"none": 1, "swish": 1 / (1 + np.exp(-y)), "gelu": (1 + erf(y / 2**0.5)) / 2}[smooth]
+    case = Op("ai.tenon.NormalizeGroups", x, scale, bias, groups=3, smooth=smooth)
+    case.check(y * gate, mean[:, 0, :, 0], variance[:, 0, :, 0])

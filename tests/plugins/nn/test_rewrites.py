@@ -268,3 +268,79 @@ def test_a_safe_softmax_has_a_finite_gradient(select):
     masked_attention(select, True, q=random(2, 5, 4), k=random(2, 4, 6), v=random(2, 6, 3), seen=seen).check_gradient(
         ["q", "k", "v"]
     )
+
+
+def ones_by_keys(net, one):
+    length = net("Shape", "q", start=1, end=2)
+    return net("Expand", one, net("Concat", length, net("Shape", "k", start=2), axis=0))
+
+
+def positions(net, name, axis):
+    return net("Range", np.int64(0), net("Gather", net("Shape", name), np.int64(axis)), np.int64(1))
+
+
+LOWEST = float(np.finfo(np.float32).min)
+CAUSAL_MASKS = {
+    "stored": lambda net: net("Identity", np.where(np.tri(100), 0, -1e9).astype(np.float32)[None]),
+    "traced": lambda net: net("Where", net("Equal", net("Trilu", ones_by_keys(net, 1.0), upper=0), 0.0), -np.inf, 0.0),
+    "boolean": lambda net: net("Where", net("Trilu", ones_by_keys(net, True), upper=0), 0.0, -np.inf),
+    "upper": lambda net: net("Trilu", ones_by_keys(net, LOWEST), np.int64(1)),
+    "scaled": lambda net: net("Mul", net("Sub", 1.0, net("Trilu", ones_by_keys(net, 1.0), upper=0)), -1e4),
+    "compared": lambda net: net(
+        "Where", net("Greater", positions(net, "k", 2), net("Unsqueeze", positions(net, "q", 1), [1])), LOWEST, 0.0
+    ),
+}
+OTHER_MASKS = {
+    "shifted": lambda net: net("Trilu", ones_by_keys(net, LOWEST), np.int64(2)),
+    "reversed": lambda net: net("Trilu", ones_by_keys(net, LOWEST), np.int64(-1), upper=0),
+    "holed": lambda net: net("Identity", np.where(np.tri(100) != np.eye(100, k=-99), 0, -1e9).astype(np.float32)),
+    "one row": lambda net: net("Identity", np.where(np.tri(1, 100), 0, -1e9).astype(np.float32)),
+}
+
+
+@pytest.mark.parametrize("free", [(), (1, 2)])
+@pytest.mark.parametrize("mask", CAUSAL_MASKS | OTHER_MASKS)
+def test_a_causal_mask_becomes_an_attribute(mask, free, rewrites):
+    net = Net(q=random(2, 100, 4), k=random(2, 4, 100), v=random(2, 100, 3))
+    bias = (CAUSAL_MASKS | OTHER_MASKS)[mask](net)
+    case = net.case(net("MatMul", net("Softmax", net("Add", net("MatMul", "q", "k"), bias)), "v"), free=free)
+    assert_close(case.run(), case.run(optimize=False))
+    dy = random(2, 100, 3)
+    assert_close(*(case.gradients(dy, wrt=["q", "k", "v"], optimize=optimize) for optimize in (True, False)), 1e-4)
+    is_surely_causal = mask in CAUSAL_MASKS and not (free and mask == "stored")
+    assert rewrites(case)["causal mask into attention"] == is_surely_causal
+    for name, place in ("k", (0, 0, 99)), ("v", (1, 99, 0)):
+        case.feed[name][place] = np.nan
+    assert_close(case.run(), case.run(optimize=False))
+
+
+def traced_group_norm(net, x):
+    normalized = net("InstanceNormalization", net("Reshape", x, [0, 4, -1]), np.ones(4, "f"), np.zeros(4, "f"))
+    return net("Add", net("Mul", net("Reshape", normalized, net("Shape", x)), random(20, 1, 1)), random(20, 1, 1))
+
+
+IMAGE_NORMS = {
+    "traced": traced_group_norm,
+    "groups": lambda net, x: net("GroupNormalization", x, random(20), random(20), num_groups=5),
+    "instance": lambda net, x: net("InstanceNormalization", x, random(20), random(20)),
+    "batch": lambda net, x: net.batch_norm(x, 20, training_mode=1, outputs=3)[0],
+}
+GATES = {
+    "relu": lambda net, x: net("Relu", x),
+    "swish": lambda net, x: net("Mul", x, net("Sigmoid", x)),
+    "gelu": lambda net, x: net("Gelu", x),
+}
+
+
+@pytest.mark.parametrize("free", [(), (0, 2, 3)])
+@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize("norm", IMAGE_NORMS)
+def test_images_are_normalized_with_their_channels_last(norm, gate, free, rewrites):
+    net = Net(x=random(3, 2, 11, 13) + 3)
+    case = net.case(net.conv(GATES[gate](net, IMAGE_NORMS[norm](net, net.conv("x", 2, 20))), 20, 3), free=free)
+    assert_unchanged(case, gradients=False)
+    dy, names = random(3, 3, 11, 13), ["x", *(c.name for c in net.initializers if c.dims and c.dims[0] == 20)][:5]
+    found, plain = (case.gradients(dy, wrt=names, optimize=optimize) for optimize in (True, False))
+    assert_close(found, plain, 1e-3)
+    applied = rewrites(case)
+    assert (applied["channels-last groups"], applied["activation into normalization"]) == (norm != "batch", 1)
