@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "plugins/common/op_name.hpp"
+
 namespace tenon::gpu {
 namespace {
 
@@ -37,6 +39,12 @@ void add_kernel(const Pack& pack, std::string_view op, TypeSet types, std::funct
   };
   pack.extend(domain.c_str(), op_type.c_str(), is_standard ? onnx_opset : 1)
       .kernel(types, checked, {device_name, host_inputs, accepts});
+}
+
+Values annotated(const Node& node, const Attribute& annotation) {
+  Attributes attributes = node.attributes();
+  attributes.push_back(annotation);
+  return emit(node.output_count(), qualified_name(node), node.inputs(), attributes);
 }
 
 int narrow(int64_t count) {

@@ -22,6 +22,9 @@ inline DType computed_as(DType dtype) {
 void add_kernel(const Pack& pack, std::string_view op, TypeSet types, std::function<Run(Prepare&)> prepare,
                 std::initializer_list<int> host_inputs = {}, bool (*accepts)(const Node&) = nullptr);
 
+/// For a rewrite that tells a kernel something: a copy of the node, with one more annotation.
+Values annotated(const Node& node, const Attribute& annotation);
+
 /// Kernels count in 32 bits, which a GPU divides several times faster than 64. This refuses what does not fit.
 int narrow(int64_t count);
 

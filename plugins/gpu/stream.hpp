@@ -26,6 +26,9 @@ struct Array {
   DType dtype = DType::undefined;
 };
 
+/// To what a product may round its float32 operands. Sums and results stay float32.
+enum class Rounding { none, tf32, bf16 };
+
 /// A batch of row-major products c = a b, where c is [m, n] and dense. A stride of 0 shares an operand.
 struct Products {
   struct Operand {
@@ -37,6 +40,7 @@ struct Products {
   int64_t m, n, k;
   Operand a, b;
   int64_t batch = 1;
+  Rounding rounding = Rounding::none;
 };
 
 inline constexpr size_t most_parameters = 24;

@@ -1,102 +1,22 @@
 // Runs chains of elementwise ops as one node, which passes over memory once.
-#include <algorithm>
-
+#include "plugins/common/chains.hpp"
 #include "plugins/math/program.hpp"
-#include "plugins/math/rules.hpp"
 
 namespace tenon {
 namespace {
 
-/// After the packs have taken what they can fuse into their own ops, and have settled the layouts.
-constexpr auto chain_stage = static_cast<Stage>(static_cast<int>(Stage::layout) + 50);
 /// Each op may bring two further inputs, and all of them must fit into a program.
 constexpr size_t max_links = (max_program_values - 1) / max_operands;
 
-bool is_link(const Node& node) {
-  if (!node || !find_elementwise(qualified_name(node))) return false;
-  const DType dtype = node.input(node.input_count() - 1).dtype();
-  return dtype == DType::float32 || dtype == DType::boolean;
-}
-
-/// Whether a chain may compute x on its way to `result`. If x were broadcast, its elements would be computed
-/// repeatedly.
-bool is_same_size(Value x, Value result) {
-  if (!x.has_rank() || !result.has_rank()) return false;
-  const auto alike = [](Dim a, Dim b) { return a.known() ? a == b : !b.known(); };
-  const Dims dims = x.dims();
-  const Dims whole = result.dims();
-  return std::equal(dims.begin(), dims.end(), whole.begin(), whole.end(), alike);
-}
-
-bool is_read_only_by(Value x, const std::vector<Node>& nodes) {
-  int uses = 0;
-  for (const Node& node : nodes) {
-    for (int i = 0; i < node.input_count(); ++i) uses += node.input(i) == x ? 1 : 0;
-  }
-  return x.use_count() == uses;
-}
-
-/// The ops that end in one result and whose values nothing else reads, with operands before their readers.
-std::vector<Node> gather_links(const Node& last) {
-  std::vector<Node> links = {last};
-  const auto is_inside = [&](const Node& node) { return std::find(links.begin(), links.end(), node) != links.end(); };
-  for (size_t i = 0; i < links.size(); ++i) {
-    for (const Value x : links[i].inputs()) {
-      const Node producer = x.producer();
-      if (links.size() == max_links || !is_link(producer) || is_inside(producer) || !is_same_size(x, last.output(0)))
-        continue;
-      if (is_read_only_by(x, links)) links.push_back(producer);
-    }
-  }
-  std::reverse(links.begin(), links.end());
-  return links;
-}
-
-/// Whether a later op, which the host has yet to offer, will gather this one.
-bool joins_later_chain(const Node& node) {
-  const std::vector<Node> readers = node.output(0).consumers();
-  if (readers.empty() || !std::all_of(readers.begin(), readers.end(), is_link)) return false;
-  // Any chain that holds this op holds all its readers, so following one of them is enough.
-  Node last = readers[0];
-  for (size_t depth = 1; depth < max_links; ++depth) {
-    const std::vector<Node> links = gather_links(last);
-    if (std::find(links.begin(), links.end(), node) != links.end()) return true;
-    const std::vector<Node> next = last.output(0).consumers();
-    if (next.empty() || !is_link(next[0])) break;
-    last = next[0];
-  }
-  return false;
-}
-
-Values fuse_chain(Rule& r) {
-  if (r.device() != "cpu" || !is_link(r)) return {};
-  const std::vector<Node> links = gather_links(r);
-  // A full chain does not wait, or a long run would lose only its last ops in each of the host's sweeps.
-  if (links.size() == 1 || (links.size() < max_links && joins_later_chain(r))) return {};
-
-  Values inputs;
-  Values results;
-  for (const Node& link : links) results.push_back(link.output(0));
-  const auto position = [](const Values& among, Value x) {
-    return std::find(among.begin(), among.end(), x) - among.begin();
-  };
-  for (const Node& link : links) {
-    for (const Value x : link.inputs()) {
-      if (position(results, x) == std::ssize(results) && position(inputs, x) == std::ssize(inputs)) inputs.push_back(x);
-    }
-  }
-  const Values all = Values(inputs).append(results);
-  Strings ops;
-  Ints operands;
-  Floats parameters;
-  for (const Node& link : links) {
-    ops.push_back(qualified_name(link));
-    for (const Value x : link.inputs()) operands.push_back(position(all, x));
-    const Parameters read = find_elementwise(ops.back())->read_parameters(link);
-    parameters.insert(parameters.end(), {read.alpha, read.beta});
-  }
-  return emit("ai.tenon.Chain", inputs, {{"ops", ops}, {"operands", operands}, {"parameters", parameters}});
-}
+constexpr ChainFusion::Kernel chain_kernel = {
+    .max_links = max_links,
+    .max_inputs = max_program_values - max_links,
+    .has_op = [](const std::string& name) { return find_elementwise(name) != nullptr; },
+    .parameters =
+        [](const Node& link) {
+          const Parameters read = find_elementwise(qualified_name(link))->read_parameters(link);
+          return std::array<double, 2>{read.alpha, read.beta};
+        }};
 
 struct Chain {
   std::vector<Step> steps;
@@ -155,7 +75,7 @@ TENON_OPS(pack) {
       })
       .kernel(types, [](Prepare& p) { return prepare_program(p, read_chain(p).steps); });
 
-  pack.rewrite("elementwise chains", "*", chain_stage, fuse_chain);
+  pack.rewrite("elementwise chains", "*", chain_stage, ChainFusion(chain_kernel));
 }
 
 }  // namespace tenon

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "plugins/common/op_name.hpp"
 #include "plugins/common/patterns.hpp"
 
 namespace tenon {
@@ -10,11 +11,6 @@ namespace tenon {
 /// The type in which an expansion keeps its inner values, so that they neither overflow nor round early.
 inline DType working_type(DType dtype) {
   return halves.contains(dtype) || dtype == DType::float32 ? DType::float32 : DType::float64;
-}
-
-/// The node's op, as emit() spells it.
-inline std::string qualified_name(const Node& node) {
-  return std::string(node.domain()).append(node.domain().empty() ? "" : ".").append(node.op_type());
 }
 
 /// A copy of a node with another input i.

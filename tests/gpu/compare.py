@@ -61,8 +61,6 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     arguments = parser.parse_args()
     torch_device = arguments.device if arguments.device.startswith("cuda") else "cpu"
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = False
 
     where = "the CPU" if torch_device == "cpu" else torch.cuda.get_device_name(torch_device)
     print(f"| step | Tenon on {arguments.device}, ms | PyTorch {torch.__version__} on {where}, ms | speed-up |")

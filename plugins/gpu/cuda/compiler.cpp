@@ -14,8 +14,29 @@
 namespace tenon::gpu {
 namespace {
 
+/// NVRTC opens its builtins by their bare name, which finds them only on the loader's path, or if they are open
+/// already.
+void open_builtins(const Library& library) {
+  void* const get_version = library.find("nvrtcVersion");
+  int major = 0;
+  int minor = 0;
+  Dl_info found;
+  if (reinterpret_cast<decltype(&nvrtcVersion)>(get_version)(&major, &minor) != NVRTC_SUCCESS) return;
+  if (dladdr(get_version, &found) == 0) return;
+  std::filesystem::path file = found.dli_fname;
+  dlopen(file.replace_filename(text("libnvrtc-builtins.so.", major, ".", minor)).c_str(), RTLD_NOW | RTLD_LOCAL);
+}
+
 const Library& nvrtc() {
-  static const Library library = toolkit_library("the CUDA toolkit's NVRTC", "nvrtc", CUDA_VERSION / 1000);
+  static const Library library = [] {
+    // What this file calls has not changed since CUDA 11.2, whose version is in the library's name up to 11.8.
+    std::vector<std::string> versions;
+    for (int major = CUDA_VERSION / 1000; major > 11; --major) versions.push_back(to_text(major));
+    versions.emplace_back("11.2");
+    const Library opened = toolkit_library("the CUDA toolkit's NVRTC", "nvrtc", versions);
+    open_builtins(opened);
+    return opened;
+  }();
   return library;
 }
 
@@ -48,10 +69,16 @@ std::string digest(std::string_view content) { return text(std::hash<std::string
 
 }  // namespace
 
-Library toolkit_library(const char* what, const std::string& name, int version) {
-  const std::string file = text("lib", name, ".so.", version);
-  const char* home = std::getenv("CUDA_HOME");
-  return {what, {file, text(home != nullptr ? home : "/usr/local/cuda", "/lib64/", file)}};
+Library toolkit_library(const char* what, const std::string& name, const std::vector<std::string>& versions) {
+  const char* given = std::getenv("CUDA_HOME");
+  const std::string home = given != nullptr && *given != '\0' ? given : "/usr/local/cuda";
+  std::vector<std::string> files;
+  for (const std::string& version : versions) {
+    for (const std::string& folder : {std::string(), home + "/lib64/", home + "/lib/"}) {
+      files.push_back(text(folder, "lib", name, ".so.", version));
+    }
+  }
+  return {what, files};
 }
 
 std::string compile_for_cuda(const std::string& source, int capability) {

@@ -2,13 +2,15 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "plugins/common/library.hpp"
 
 namespace tenon::gpu {
 
-/// One of the toolkit's libraries, from the loader's path or else from the toolkit's folder.
-Library toolkit_library(const char* what, const std::string& name, int version);
+/// One of the toolkit's libraries, from the loader's path or else from the toolkit's folder, in the first of these
+/// versions that is there.
+Library toolkit_library(const char* what, const std::string& name, const std::vector<std::string>& versions);
 
 /// An image that the driver can load on a GPU of that compute capability, such as 90.
 std::string compile_for_cuda(const std::string& source, int capability);

@@ -3,14 +3,17 @@
 #include <array>
 #include <mutex>
 
+#include "plugins/gpu/counter.hpp"
 #include "plugins/gpu/cuda/compiler.hpp"
-#include "tenon/pack.hpp"
+#include "plugins/gpu/ops/parts.hpp"
 
 namespace tenon::gpu {
 namespace {
 
 /// What cuBLAS's manual recommends for the newest GPUs. With a workspace, it allocates nothing in a recorded step.
 constexpr size_t blas_workspace_bytes = size_t{32} << 20;
+/// The first compute capability whose tensor cores have TF32 and bfloat16.
+constexpr int ampere = 80;
 
 const Library& driver() {
   static const Library library("NVIDIA's driver", {"libcuda.so.1"});
@@ -18,7 +21,12 @@ const Library& driver() {
 }
 
 const Library& cublas() {
-  static const Library library = toolkit_library("the CUDA toolkit's cuBLAS", "cublas", CUBLAS_VER_MAJOR);
+  static const Library library = [] {
+    // What this file calls has not changed since CUDA 11.
+    std::vector<std::string> versions;
+    for (int major = CUBLAS_VER_MAJOR; major >= 11; --major) versions.push_back(to_text(major));
+    return toolkit_library("the CUDA toolkit's cuBLAS", "cublas", versions);
+  }();
   return library;
 }
 
@@ -38,63 +46,119 @@ void check(cublasStatus_t status, const char* function) {
 
 CUdeviceptr number(DevicePointer pointer) { return reinterpret_cast<CUdeviceptr>(address(pointer)); }
 
+/// The header overloads this one for C++, so TENON_IMPORT cannot tell its type.
+auto rounding_gemm() {
+  using Gemm =
+      cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int, const void*, const void*,
+                     cudaDataType, int, long long, const void*, cudaDataType, int, long long, const void*, void*,
+                     cudaDataType, int, long long, int, cublasComputeType_t, cublasGemmAlgo_t);
+  using Declared = decltype(static_cast<Gemm*>(cublasGemmStridedBatchedEx));
+  static const auto found = reinterpret_cast<Declared>(cublas().find("cublasGemmStridedBatchedEx"));
+  return found;
+}
+
+int count_gpus() {
+  int count = 0;
+  CU(cuInit, 0);
+  CU(cuDeviceGetCount, &count);
+  return count;
+}
+
+/// Kernels see no options, so the nodes that have products are told.
+Values allow_tf32(Rule& r) {
+  constexpr std::string_view with_products[] = {
+      "MatMul", "ai.tenon.TransposedMatMul", "ai.tenon.ChannelsLastConv", "ai.tenon.ConvFilterGrad", "LSTM", "GRU",
+      "RNN",    "ai.tenon.Recurrent",        "ai.tenon.RecurrentGrad"};
+  const auto is_op = [&](std::string_view op) { return r.is(op); };
+  if (!r.option<bool>("tf32") || std::none_of(std::begin(with_products), std::end(with_products), is_op)) return {};
+  if (r.input(0).dtype() != DType::float32 || r.has_attribute(tf32_annotation)) return {};
+  return annotated(r, {tf32_annotation, 1});
+}
+
 }  // namespace
+
+Entered::Entered(CUcontext context, CUstream stream) : stream_(stream) { CU(cuCtxPushCurrent, context); }
+
+Entered::~Entered() {
+  CUcontext left = nullptr;
+  TENON_IMPORT(driver, cuCtxPopCurrent)(&left);
+}
 
 /// What all streams of one GPU share. It lasts as long as the process.
 class Gpu {
  public:
   static Gpu& numbered(int index) {
-    static std::mutex mutex;
-    static auto* const opened = new std::map<int, Gpu>;
-    const std::scoped_lock lock(mutex);
-    return opened->try_emplace(index, index).first->second;
+    const std::scoped_lock lock(opening_);
+    return opened().try_emplace(index, index).first->second;
+  }
+
+  static std::optional<OpenGpu> only_open() {
+    const std::scoped_lock lock(opening_);
+    if (opened().size() != 1) return std::nullopt;
+    const Gpu& gpu = opened().begin()->second;
+    OpenGpu found{gpu.context};
+    CU(cuDeviceGetUuid, &found.uuid, gpu.device_);
+    return found;
   }
 
   explicit Gpu(int index) {
-    CU(cuInit, 0);
-    int count = 0;
-    CU(cuDeviceGetCount, &count);
+    const int count = count_gpus();
     require(index < count, "there is no number ", index, " among ", count, " NVIDIA GPUs");
-    CUdevice device = 0;
-    CU(cuDeviceGet, &device, index);
+    CU(cuDeviceGet, &device_, index);
     int major = 0;
     int minor = 0;
-    CU(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
-    CU(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
-    capability_ = 10 * major + minor;
+    CU(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device_);
+    CU(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device_);
+    capability = 10 * major + minor;
     // The primary context is the one that cuBLAS, cuDNN and other frameworks in the process use.
-    CU(cuDevicePrimaryCtxRetain, &context, device);
+    CU(cuDevicePrimaryCtxRetain, &context, device_);
   }
 
   CUmodule program(std::string_view file, DType type) {
     const std::scoped_lock lock(mutex_);
     CUmodule& found = programs_[{file, type}];
     if (found != nullptr) return found;
-    const std::string image = cached_for_cuda(program_source(file, type, Dialect::cuda), capability_);
+    const std::string image = cached_for_cuda(program_source(file, type, Dialect::cuda), capability);
     CUmodule loaded = nullptr;
     CU(cuModuleLoadData, &loaded, image.data());
     return found = loaded;
   }
 
-  /// For a deleter, which has no one to report to.
-  template <class Handle>
-  auto deleter(CUresult (*destroy)(Handle)) const {
-    return [destroy, context = context](auto* handle) {
-      TENON_IMPORT(driver, cuCtxSetCurrent)(context);
-      destroy(reinterpret_cast<Handle>(handle));
+  /// For a destructor, which has no one to report to.
+  void clean_up(const std::function<void()>& work) const noexcept {
+    try {
+      const Entered entered(context);
+      work();
+    } catch (const Error&) {  // the driver has shut down, and freed everything
+    }
+  }
+
+  template <class Status, class Handle>
+  auto deleter(Status (*destroy)(Handle)) const {
+    return [this, destroy](auto* handle) {
+      if (handle != nullptr) clean_up([&] { destroy(reinterpret_cast<Handle>(handle)); });
     };
   }
 
   CUcontext context = nullptr;
+  int capability = 0;
 
  private:
-  int capability_ = 0;
+  static std::map<int, Gpu>& opened() {
+    static auto* const all = new std::map<int, Gpu>;
+    return *all;
+  }
+
+  static inline std::mutex opening_;
+  CUdevice device_ = 0;
   std::mutex mutex_;
   std::map<std::pair<std::string_view, DType>, CUmodule> programs_;
 };
 
+std::optional<OpenGpu> only_open_gpu() { return Gpu::only_open(); }
+
 CudaStream::CudaStream(int index) : gpu_(Gpu::numbered(index)) {
-  CU(cuCtxSetCurrent, gpu_.context);
+  const Entered entered(gpu_.context);
   CUstream made = nullptr;
   CU(cuStreamCreate, &made, CU_STREAM_NON_BLOCKING);
   stream_ = {made, gpu_.deleter(TENON_IMPORT(driver, cuStreamDestroy))};
@@ -104,18 +168,16 @@ CudaStream::CudaStream(int index) : gpu_(Gpu::numbered(index)) {
 }
 
 CudaStream::~CudaStream() {
-  TENON_IMPORT(driver, cuCtxSetCurrent)(gpu_.context);
-  TENON_IMPORT(driver, cuStreamSynchronize)(stream_.get());
-  cudnn.reset();
+  gpu_.clean_up([&] {
+    TENON_IMPORT(driver, cuStreamSynchronize)(stream_.get());
+    cudnn.reset();
+  });
 }
 
-CUstream CudaStream::enter() const {
-  CU(cuCtxSetCurrent, gpu_.context);
-  return stream_.get();
-}
+Entered CudaStream::enter() const { return Entered(gpu_.context, stream_.get()); }
 
 void* CudaStream::allocate(size_t bytes) {
-  enter();
+  const Entered entered = enter();
   CUdeviceptr memory = 0;
   const CUresult status = TENON_IMPORT(driver, cuMemAlloc)(&memory, bytes);
   if (status == CUDA_ERROR_OUT_OF_MEMORY) {
@@ -133,7 +195,8 @@ Owned<void*> CudaStream::allocate_owned(size_t bytes) {
 }
 
 void CudaStream::release(void* memory) {
-  CU(cuStreamSynchronize, enter());
+  const Entered stream = enter();
+  CU(cuStreamSynchronize, stream);
   CU(cuMemFree, number({memory}));
 }
 
@@ -153,7 +216,7 @@ void CudaStream::copy(DevicePointer from, DevicePointer to, size_t bytes) {
 }
 
 void* CudaStream::load(const KernelSource& kernel, DType type) {
-  enter();
+  const Entered entered = enter();
   CUfunction function = nullptr;
   CU(cuModuleGetFunction, &function, gpu_.program(kernel.file, type), kernel.name.c_str());
   return function;
@@ -169,13 +232,13 @@ void CudaStream::launch(void* function, int64_t groups, std::span<const Slot> ar
   CU(cuLaunchKernel, static_cast<CUfunction>(function), groups, 1, 1, GROUP, 1, 1, 0, enter(), values.data(), nullptr);
 }
 
-// The default mode of cuBLAS does not round float32 to TF32.
+// The default mode of cuBLAS rounds float32 only for a call that asks for it.
 cublasHandle_t CudaStream::blas() {
-  CUstream stream = enter();
   if (blas_) return blas_.get();
+  const Entered stream = enter();
   cublasHandle_t handle = nullptr;
   CUBLAS(cublasCreate, &handle);
-  Owned<cublasHandle_t> made(handle, TENON_IMPORT(cublas, cublasDestroy));
+  Owned<cublasHandle_t> made(handle, gpu_.deleter(TENON_IMPORT(cublas, cublasDestroy)));
   blas_workspace_ = allocate_owned(blas_workspace_bytes);
   CUBLAS(cublasSetStream, handle, stream);  // this resets the workspace, and so comes first
   CUBLAS(cublasSetWorkspace, handle, blas_workspace_.get(), blas_workspace_bytes);
@@ -184,7 +247,18 @@ cublasHandle_t CudaStream::blas() {
 
 // cuBLAS is column-major, and so sees each matrix transposed: it computes c' = b' a'.
 void CudaStream::multiply(const Products& p, Array a, Array b, Array c) {
+  const Entered entered = enter();
   const auto order = [](const Products::Operand& x) { return x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
+  if (c.dtype == DType::float32 && p.rounding != Rounding::none && gpu_.capability >= ampere) {
+    const float one = 1;
+    const float zero = 0;
+    const auto mode = p.rounding == Rounding::bf16 ? CUBLAS_COMPUTE_32F_FAST_16BF : CUBLAS_COMPUTE_32F_FAST_TF32;
+    return check(rounding_gemm()(blas(), order(p.b), order(p.a), p.n, p.m, p.k, &one, address(b.pointer), CUDA_R_32F,
+                                 p.b.row_stride, p.b.batch_stride, address(a.pointer), CUDA_R_32F, p.a.row_stride,
+                                 p.a.batch_stride, &zero, address(c.pointer), CUDA_R_32F, p.n, p.m * p.n, p.batch, mode,
+                                 CUBLAS_GEMM_DEFAULT),
+                 "cublasGemmStridedBatchedEx");
+  }
   const auto run = [&]<class T>(auto gemm, T one) {
     const T zero = 0;
     const auto elements = [](Array x) { return static_cast<T*>(address(x.pointer)); };
@@ -196,9 +270,10 @@ void CudaStream::multiply(const Products& p, Array a, Array b, Array c) {
   run(TENON_IMPORT(cublas, cublasDgemmStridedBatched), 1.0);
 }
 
-// Other threads may go on using CUDA while this one records.
+// Other threads may go on using CUDA while this one records, but one that waits for the whole GPU spoils the recording.
 Owned<CUgraphExec> CudaStream::record(const std::function<void()>& work) {
-  CU(cuStreamBeginCapture, enter(), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+  const Entered stream = enter();
+  CU(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
   std::exception_ptr failure;
   try {
     work();
@@ -206,7 +281,7 @@ Owned<CUgraphExec> CudaStream::record(const std::function<void()>& work) {
     failure = std::current_exception();
   }
   CUgraph graph = nullptr;
-  const CUresult status = TENON_IMPORT(driver, cuStreamEndCapture)(stream_.get(), &graph);
+  const CUresult status = TENON_IMPORT(driver, cuStreamEndCapture)(stream, &graph);
   const Owned<CUgraph> owner(graph, gpu_.deleter(TENON_IMPORT(driver, cuGraphDestroy)));
   if (failure) std::rethrow_exception(failure);
   check(status, "cuStreamEndCapture");
@@ -221,6 +296,11 @@ const char* const device_name = "cuda";
 
 Stream& as_stream(void* handle) { return *static_cast<CudaStream*>(handle); }
 
-TENON_OPS(pack) { pack.device<CudaStream>(device_name); }
+TENON_OPS(pack) {
+  pack.device<CudaStream>(device_name);
+  offer_counter<count_gpus>(pack);
+  pack.option({"tf32", false});
+  pack.rewrite("TF32", "*", Stage::layout, allow_tf32);
+}
 
 }  // namespace tenon::gpu

@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "plugins/gpu/stream.hpp"
 
@@ -18,6 +19,29 @@ using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
 inline void* address(DevicePointer pointer) {
   return pointer.memory != nullptr ? static_cast<std::byte*>(pointer.memory) + pointer.offset : nullptr;
 }
+
+/// Makes a context the calling thread's for as long as it lasts, and then gives the thread back its own. As an argument
+/// it stands for the stream, and lasts until the call has returned.
+class Entered {
+ public:
+  explicit Entered(CUcontext context, CUstream stream = nullptr);
+  Entered(const Entered&) = delete;
+  Entered& operator=(const Entered&) = delete;
+  ~Entered();
+
+  operator CUstream() const { return stream_; }
+
+ private:
+  CUstream stream_;
+};
+
+struct OpenGpu {
+  CUcontext context;
+  CUuuid uuid;
+};
+
+/// Nothing if this process has opened several.
+std::optional<OpenGpu> only_open_gpu();
 
 class Gpu;
 
@@ -36,8 +60,7 @@ class CudaStream final : public Stream {
   Owned<CUgraphExec> record(const std::function<void()>& work);
   void replay(const Owned<CUgraphExec>& graph);
 
-  /// Makes the GPU's context the calling thread's, and returns the stream.
-  CUstream enter() const;
+  [[nodiscard]] Entered enter() const;
 
   /// The convolutions' handle, which they make on first use.
   std::shared_ptr<void> cudnn;

@@ -7,7 +7,11 @@
 
 #define KERNEL extern "C" __global__ __launch_bounds__(GROUP) void
 #define DEVICE static __device__ __forceinline__
+#if __CUDA_ARCH__ >= 700
 #define UNIFORM const __grid_constant__
+#else
+#define UNIFORM const
+#endif
 #define GLOBAL
 #define SHARED __shared__
 #define LOCAL

@@ -18,7 +18,7 @@ DEVICE T divide(T a, T b, GLOBAL Fault* fault) {
   return b == 0 ? 0 : b == -1 ? negate(a) : a / b;
 }
 
-DEVICE T real_formula(const Formula* f, T a, T b) { return 0; }
+DEVICE T real_formula(int op, T alpha, T beta, T a, T b) { return 0; }
 
 #else
 
@@ -44,10 +44,8 @@ DEVICE T gelu(T x, int approximate, int slope) {
   return gate + gated(x, (T)0.3989422804014327 * exp(-x * x / 2));
 }
 
-DEVICE T real_formula(const Formula* f, T a, T b) {
-  const T alpha = (T)f->alpha;
-  const T beta = (T)f->beta;
-  switch (f->op) {
+DEVICE T real_formula(int op, T alpha, T beta, T a, T b) {
+  switch (op) {
     case op_pow: return pow(a, b);
     case op_reciprocal: return 1 / a;
     case op_sqrt: return sqrt(a);
@@ -66,7 +64,7 @@ DEVICE T real_formula(const Formula* f, T a, T b) {
     case op_softplus: return softplus(a);
     case op_swish: return gated(a, sigmoid(alpha * a));
     case op_gelu:
-    case op_gelu_slope: return gelu(a, alpha != 0, f->op == op_gelu_slope);
+    case op_gelu_slope: return gelu(a, alpha != 0, op == op_gelu_slope);
     case op_elu: return a > 0 ? a : alpha * expm1(a);
     case op_leaky_relu: return a < 0 ? alpha * a : a;
     case op_prelu: return a > 0 ? a : b * a;
@@ -78,8 +76,8 @@ DEVICE T real_formula(const Formula* f, T a, T b) {
 
 #endif
 
-DEVICE T formula(const Formula* f, T a, T b, T c, GLOBAL Fault* fault) {
-  switch (f->op) {
+DEVICE T formula(int op, T alpha, T beta, T a, T b, T c, GLOBAL Fault* fault) {
+  switch (op) {
     case op_cast: return a;
     case op_where: return a != 0 ? b : c;
     case op_clip: return clip(a, b, c);
@@ -102,7 +100,7 @@ DEVICE T formula(const Formula* f, T a, T b, T c, GLOBAL Fault* fault) {
     case op_or: return a != 0 || b != 0;
     case op_xor: return (a != 0) != (b != 0);
     case op_not: return a == 0;
-    default: return real_formula(f, a, b);
+    default: return real_formula(op, alpha, beta, a, b);
   }
 }
 
@@ -136,10 +134,35 @@ KERNEL elementwise(UNIFORM Layout layout, UNIFORM Formula f, GLOBAL const void* 
   const T first = load(a, f.input_types[0], at.of[0]);
   const T second = b ? load(b, f.input_types[1], at.of[1]) : 0;
   const T third = c ? load(c, f.input_types[2], at.of[2]) : 0;
-  store(y, f.output_type, ITEM, formula(&f, first, second, third, fault));
+  store(y, f.output_type, ITEM, formula(f.op, (T)f.alpha, (T)f.beta, first, second, third, fault));
 }
 
 #if !T_IS_INTEGER
+
+// Each layout places three inputs. The values are shared only because registers cannot be picked by a number.
+KERNEL chain(UNIFORM Layout first, UNIFORM Layout second, UNIFORM Chain c, GLOBAL const void* x0, GLOBAL const void* x1,
+             GLOBAL const void* x2, GLOBAL const void* x3, GLOBAL const void* x4, GLOBAL const void* x5, GLOBAL void* y,
+             GLOBAL Fault* fault) {
+  SHARED T values[CHAIN_INPUTS + CHAIN_LINKS][GROUP];
+  if (ITEM >= first.count) return;
+  const int own = LOCAL_ID;
+  const Offsets at = locate(&first, ITEM);
+  values[0][own] = load(x0, c.input_types[0], at.of[0]);
+  if (x1) values[1][own] = load(x1, c.input_types[1], at.of[1]);
+  if (x2) values[2][own] = load(x2, c.input_types[2], at.of[2]);
+  if (x3) {
+    const Offsets rest = locate(&second, ITEM);
+    values[3][own] = load(x3, c.input_types[3], rest.of[0]);
+    if (x4) values[4][own] = load(x4, c.input_types[4], rest.of[1]);
+    if (x5) values[5][own] = load(x5, c.input_types[5], rest.of[2]);
+  }
+  for (int i = 0; i < c.length; ++i) {
+    const Link link = c.links[i];
+    values[c.inputs + i][own] = formula(link.op, link.alpha, link.beta, values[link.operands[0]][own],
+                                        values[link.operands[1]][own], values[link.operands[2]][own], fault);
+  }
+  store(y, c.output_type, ITEM, values[c.inputs + c.length - 1][own]);
+}
 
 // SplitMix64, as on the CPU, so that a seed drops the same elements on every device.
 DEVICE ulong random_bits(ulong key, ulong index) {

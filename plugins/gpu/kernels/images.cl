@@ -45,6 +45,42 @@ KERNEL fold(int count, UNIFORM Window w, GLOBAL const T* patches, GLOBAL T* y) {
   y[ITEM] = sum;
 }
 
+// Convolution by its definition, for shapes that a library refuses. The filter is [filters, depth, taps], where `depth`
+// is the channels of a group.
+
+DEVICE int first_channel(const Window* w, int filter, int filters, int depth) {
+  return filter / (filters / (w->channels / depth)) * depth;
+}
+
+KERNEL convolve(int count, UNIFORM Window w, int filters, int depth, GLOBAL const T* x, GLOBAL const T* weights,
+                GLOBAL const T* bias, GLOBAL T* y) {
+  if (ITEM >= count) return;
+  const int filter = ITEM % filters;
+  GLOBAL const T* group = x + first_channel(&w, filter, filters, depth);
+  T sum = bias ? bias[filter] : 0;
+  for (int tap = 0; tap < w.taps; ++tap) {
+    const int pixel = pixel_of(&w, ITEM / filters, tap);
+    if (pixel < 0) continue;
+    for (int i = 0; i < depth; ++i) sum += group[pixel * w.channels + i] * weights[(filter * depth + i) * w.taps + tap];
+  }
+  y[ITEM] = sum;
+}
+
+// A group sums one weight's terms over the positions of the whole batch.
+KERNEL filter_gradient(int positions, UNIFORM Window w, int filters, int depth, GLOBAL const T* x, GLOBAL const T* dy,
+                       GLOBAL T* gradient) {
+  SHARED T shared[GROUP];
+  const int filter = GROUP_ID / w.taps / depth;
+  const int channel = first_channel(&w, filter, filters, depth) + GROUP_ID / w.taps % depth;
+  T sum = 0;
+  for (int position = LOCAL_ID; position < positions; position += GROUP) {
+    const int pixel = pixel_of(&w, position, GROUP_ID % w.taps);
+    if (pixel >= 0) sum += x[pixel * w.channels + channel] * dy[position * filters + filter];
+  }
+  sum = across_group(combine_add, sum, shared);
+  if (LOCAL_ID == 0) gradient[GROUP_ID] = sum;
+}
+
 DEVICE int divisor(const Window* w, int kind, int position) {
   if (kind == pool_max || kind == pool_sum) return 1;
   int count = 1;

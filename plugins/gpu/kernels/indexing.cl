@@ -105,18 +105,54 @@ DEVICE int starts_run(GLOBAL const long* keys, int i) {
   return i == 0 || destination(keys[i - 1]) != destination(keys[i]);
 }
 
-// Combines into `value` all the rows that go where e's key does.
-DEVICE T combine_run(const Lookup* lookup, Element e, int how, T value, GLOBAL const long* keys, GLOBAL const T* list) {
+// Many rows may share a destination, as a padding token's do. So they are first combined in blocks, and those in larger
+// ones. A block starts at a multiple of its span, and `blocks` keeps the largest that starts at each place.
+
+DEVICE int is_block(const Lookup* lookup, GLOBAL const long* keys, int first, long span) {
+  return (first & (span - 1)) == 0 && first + span <= lookup->places.count && keys[first] != NO_KEY &&
+         destination(keys[first]) == destination(keys[first + span - 1]);
+}
+
+DEVICE int in_blocks(const Lookup* lookup, Element e, int first) {
+  return (e.outer * (lookup->places.count / BLOCK_PARTS) + first / BLOCK_PARTS) * lookup->width + e.column;
+}
+
+// A sorted row, or the block of that span which starts there.
+DEVICE T part_at(const Lookup* lookup, Element e, int first, int span, GLOBAL const long* keys, GLOBAL const T* list,
+                 GLOBAL const T* blocks) {
+  return span == 1 ? list[in_list(lookup, e, origin(keys[first]))] : blocks[in_blocks(lookup, e, first)];
+}
+
+KERNEL combine_blocks(int count, UNIFORM Lookup lookup, int how, int span, GLOBAL const long* keys,
+                      GLOBAL const T* list, GLOBAL T* blocks) {
+  if (ITEM >= count) return;
+  const int places = lookup.places.count / span;
+  const Element e = {ITEM / lookup.width / places, ITEM / lookup.width % places * span, ITEM % lookup.width};
+  if (!is_block(&lookup, keys, e.row, span)) return;
+  const int part = span / BLOCK_PARTS;
+  T value = part_at(&lookup, e, e.row, part, keys, list, blocks);
+  for (int i = e.row + part; i < e.row + span; i += part) {
+    value = combine(how, value, part_at(&lookup, e, i, part, keys, list, blocks));
+  }
+  blocks[in_blocks(&lookup, e, e.row)] = value;
+}
+
+// Combines into `value` all the rows that go where e's key does, taking the largest block at each place.
+DEVICE T combine_run(const Lookup* lookup, Element e, int how, T value, GLOBAL const long* keys, GLOBAL const T* list,
+                     GLOBAL const T* blocks) {
   const int row = destination(keys[e.row]);
-  for (int i = e.row; i < lookup->places.count && destination(keys[i]) == row; ++i) {
-    value = combine(how, value, list[in_list(lookup, e, origin(keys[i]))]);
+  for (int i = e.row; i < lookup->places.count && destination(keys[i]) == row;) {
+    int span = 1;
+    while (is_block(lookup, keys, i, (long)span * BLOCK_PARTS)) span *= BLOCK_PARTS;
+    value = combine(how, value, part_at(lookup, e, i, span, keys, list, blocks));
+    i += span;
   }
   return value;
 }
 
 // The first of the rows with one destination combines them all; or, to replace, the last is copied.
 KERNEL scatter(int count, UNIFORM Lookup lookup, int how, int bytes, GLOBAL const long* keys, GLOBAL const void* list,
-               GLOBAL void* table) {
+               GLOBAL const T* blocks, GLOBAL void* table) {
   if (ITEM >= count) return;
   const Element e = element_at(&lookup, ITEM);
   const long key = keys[e.row];
@@ -127,18 +163,18 @@ KERNEL scatter(int count, UNIFORM Lookup lookup, int how, int bytes, GLOBAL cons
     if (is_last) move(table, to, list, in_list(&lookup, e, origin(key)), bytes);
   } else if (starts_run(keys, e.row)) {
     GLOBAL T* element = (GLOBAL T*)table + to;
-    *element = combine_run(&lookup, e, how, *element, keys, (GLOBAL const T*)list);
+    *element = combine_run(&lookup, e, how, *element, keys, (GLOBAL const T*)list, blocks);
   }
 }
 
 // Sums the rows with one destination where the first of them stands; the others become zeros, in row -1.
-KERNEL merge_rows(int count, UNIFORM Lookup lookup, GLOBAL const long* keys, GLOBAL const T* list, GLOBAL long* rows,
-                  GLOBAL T* sums) {
+KERNEL merge_rows(int count, UNIFORM Lookup lookup, GLOBAL const long* keys, GLOBAL const T* list,
+                  GLOBAL const T* blocks, GLOBAL long* rows, GLOBAL T* sums) {
   if (ITEM >= count) return;
   const Element e = element_at(&lookup, ITEM);
   const long key = keys[e.row];
   if (key == NO_KEY) return;
   const int is_first = starts_run(keys, e.row);
-  sums[in_list(&lookup, e, origin(key))] = is_first ? combine_run(&lookup, e, combine_add, 0, keys, list) : 0;
+  sums[in_list(&lookup, e, origin(key))] = is_first ? combine_run(&lookup, e, combine_add, 0, keys, list, blocks) : 0;
   if (e.column == 0) rows[origin(key)] = is_first ? destination(key) : -1;
 }

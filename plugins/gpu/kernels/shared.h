@@ -73,9 +73,31 @@ typedef struct {
   double beta;
 } Formula;
 
+// With more, a launch's arguments would pass the 1024 bytes that OpenCL promises.
+enum { CHAIN_INPUTS = 6, CHAIN_LINKS = 8 };
+
+// Its operands are numbered through the chain's inputs, and then the links' results.
+typedef struct {
+  int op;
+  int operands[3];
+  float alpha;
+  float beta;
+} Link;
+
+typedef struct {
+  int inputs;
+  int length;
+  int output_type;
+  int input_types[CHAIN_INPUTS];
+  Link links[CHAIN_LINKS];
+} Chain;
+
 // ---- reduce.cl and indexing.cl
 
 enum { combine_replace, combine_add, combine_multiply, combine_min, combine_max };
+
+// A block is this many sorted rows with one destination, or this many smaller blocks.
+enum { BLOCK_PARTS = 32 };
 
 // Pairs the rows of a list [outer, places.count, width] with rows of a table [outer, rows, width].
 typedef struct {

@@ -5,8 +5,7 @@
 #include <mutex>
 
 #include "plugins/common/library.hpp"
-#include "plugins/gpu/stream.hpp"
-#include "tenon/pack.hpp"
+#include "plugins/gpu/counter.hpp"
 
 namespace tenon::gpu {
 namespace {
@@ -65,6 +64,18 @@ std::vector<cl_device_id> find_devices() {
     }
   }
   return devices;
+}
+
+/// Those of the best kind, so that no replica is left with the CPU while the others have GPUs.
+int count_best_devices() {
+  const auto type_of = [](cl_device_id device) {
+    cl_device_type type = 0;
+    CL(clGetDeviceInfo, device, CL_DEVICE_TYPE, sizeof type, &type, nullptr);
+    return type & ~cl_device_type{CL_DEVICE_TYPE_DEFAULT};
+  };
+  const std::vector<cl_device_id> devices = find_devices();
+  const auto is_best = [&](cl_device_id device) { return type_of(device) == type_of(devices[0]); };
+  return static_cast<int>(std::count_if(devices.begin(), devices.end(), is_best));
 }
 
 /// What all streams of one device share. It lasts as long as the process.
@@ -176,15 +187,43 @@ class OpenClStream final : public Stream {
   }
 
   void multiply(const Products& p, Array a, Array b, Array c) override {
+    const auto extent = [&](const Products::Operand& x, int64_t rows, int64_t columns) {
+      if (x.transposed) std::swap(rows, columns);
+      return (p.batch - 1) * x.batch_stride + (rows - 1) * x.row_stride + columns;
+    };
+    const Reachable left = reachable(a, extent(p.a, p.m, p.k));
+    const Reachable right = reachable(b, extent(p.b, p.k, p.n));
+    const Reachable result = reachable(c, p.batch * p.m * p.n);
+    copy(a.pointer, left.array.pointer, left.bytes);
+    copy(b.pointer, right.array.pointer, right.bytes);
+    const auto run = [&]<class T>(T, auto gemm, auto gemm_batched) {
+      multiply_with<T>(gemm, gemm_batched, p, left.array, right.array, result.array);
+    };
     if (c.dtype == DType::float32) {
-      multiply_with<float>(TENON_IMPORT(clblast, CLBlastSgemm), TENON_IMPORT(clblast, CLBlastSgemmBatched), p, a, b, c);
+      run(float{}, TENON_IMPORT(clblast, CLBlastSgemm), TENON_IMPORT(clblast, CLBlastSgemmBatched));
     } else {
-      multiply_with<double>(TENON_IMPORT(clblast, CLBlastDgemm), TENON_IMPORT(clblast, CLBlastDgemmBatched), p, a, b,
-                            c);
+      run(double{}, TENON_IMPORT(clblast, CLBlastDgemm), TENON_IMPORT(clblast, CLBlastDgemmBatched));
     }
+    copy(result.array.pointer, c.pointer, result.bytes);
   }
 
  private:
+  struct Reachable {
+    Array array;
+    size_t bytes;
+    Owned<cl_mem> spare;  ///< the driver keeps it until the work that uses it is done
+  };
+
+  /// CLBlast's kernels count a buffer's elements in 32 bits. Those that lie deeper in an arena get a buffer of their
+  /// own.
+  Reachable reachable(Array x, int64_t count) const {
+    const int64_t element = size_of(x.dtype);
+    const auto bytes = static_cast<size_t>(count * element);
+    const bool is_near = (x.pointer.offset + bytes) / element <= INT32_MAX;
+    auto* const spare = is_near ? nullptr : static_cast<cl_mem>(allocate(bytes));
+    return {is_near ? x : Array({spare}, x.dtype), bytes, CL_OWNED(spare, clReleaseMemObject)};
+  }
+
   // CLBlast's GemmStridedBatched would suit, but it ignores offsets and strides above a size that depends on the
   // device.
   template <class T>
@@ -195,7 +234,6 @@ class OpenClStream final : public Stream {
     const auto starts = [&](Array x, int64_t batch_stride) {
       std::vector<size_t> found(p.batch);
       for (int64_t i = 0; i < p.batch; ++i) found[i] = x.pointer.offset / sizeof(T) + i * batch_stride;
-      require(found.back() <= INT32_MAX, "a matrix starts at element ", found.back(), ", which CLBlast cannot address");
       return found;
     };
     const std::vector<size_t> a_starts = starts(a, p.a.batch_stride);
@@ -245,6 +283,9 @@ const char* const device_name = "opencl";
 
 Stream& as_stream(void* handle) { return *static_cast<OpenClStream*>(handle); }
 
-TENON_OPS(pack) { pack.device<OpenClStream>(device_name); }
+TENON_OPS(pack) {
+  pack.device<OpenClStream>(device_name);
+  offer_counter<count_best_devices>(pack);
+}
 
 }  // namespace tenon::gpu

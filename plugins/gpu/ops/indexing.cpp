@@ -87,13 +87,43 @@ class SortedKeys {
   Kernel make_, sort_near_, sort_far_;
 };
 
+/// Combines, in parallel, the long runs of sorted rows that share a destination.
+class Blocks {
+ public:
+  Blocks(const Prepare& p, const Lookup& lookup, int how, DType dtype)
+      : lookup_(lookup),
+        how_(how),
+        rows_(how == combine_replace ? 0 : lookup.places.count),
+        blocks_(p, dtype, elements(BLOCK_PARTS)),
+        kernel_(p, "combine_blocks", dtype) {}
+
+  Array operator()(const Call& call, Array keys, Array list) const {
+    for (int64_t span = BLOCK_PARTS; span <= rows_; span *= BLOCK_PARTS) {
+      kernel_.items(elements(span), {elements(span), lookup_, how_, span, keys, list, blocks_(call)});
+    }
+    return blocks_(call);
+  }
+
+ private:
+  int64_t elements(int64_t span) const { return lookup_.outer * (rows_ / span) * lookup_.width; }
+
+  Lookup lookup_;
+  int how_;
+  int64_t rows_;
+  Workspace blocks_;
+  Kernel kernel_;
+};
+
 /// Combines the list, input `list`, into output 0.
 Run scatter(const Prepare& p, const Lookup& lookup, int list, int how) {
   const DType dtype = p.output(0).dtype();
-  const Kernel kernel(p, "scatter", how == combine_replace ? DType::int64 : dtype);
-  return [=, keys = SortedKeys(p, lookup)](Call& call) {
-    const int64_t count = call.input(list).count();
-    kernel.items(count, {count, lookup, how, size_of(dtype), keys(call), call.input(list), call.output(0)});
+  const DType computed = how == combine_replace ? DType::int64 : dtype;
+  const Kernel kernel(p, "scatter", computed);
+  return [=, sort = SortedKeys(p, lookup), blocks = Blocks(p, lookup, how, computed)](Call& call) {
+    const TensorView rows = call.input(list);
+    const Array keys = sort(call);
+    kernel.items(rows.count(),
+                 {rows.count(), lookup, how, size_of(dtype), keys, rows, blocks(call, keys, rows), call.output(0)});
   };
 }
 
@@ -126,9 +156,11 @@ Run prepare_gather_gradient(Prepare& p) {
 Run prepare_merge_rows(Prepare& p) {
   const Lookup lookup = by_slices(p, p.input(2).shape());
   const Kernel kernel(p, "merge_rows", p.input(0).dtype());
-  return [=, keys = SortedKeys(p, lookup)](Call& call) {
-    const int64_t count = call.input(0).count();
-    kernel.items(count, {count, lookup, keys(call), call.input(0), call.output(0), call.output(1)});
+  return [=, sort = SortedKeys(p, lookup), blocks = Blocks(p, lookup, combine_add, p.input(0).dtype())](Call& call) {
+    const TensorView rows = call.input(0);
+    const Array keys = sort(call);
+    kernel.items(rows.count(),
+                 {rows.count(), lookup, keys, rows, blocks(call, keys, rows), call.output(0), call.output(1)});
   };
 }
 

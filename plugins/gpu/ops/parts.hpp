@@ -52,6 +52,11 @@ class Reduction {
   Kernel kernel_;
 };
 
+/// Marks a node whose products may round their operands to TF32.
+inline constexpr const char* tf32_annotation = "__tf32";
+
+Rounding allowed_rounding(const AttributeReader& node);
+
 /// Matrix products, by the vendor's BLAS where they are large.
 class Multiply {
  public:

@@ -67,12 +67,19 @@ Values absorb_transposes(Rule& r) {
 
 }  // namespace
 
+// A recurrent layer that is being trained has an attribute in place of the annotation.
+Rounding allowed_rounding(const AttributeReader& node) {
+  if (node.allows_bf16() || node.attribute_or("bf16", false)) return Rounding::bf16;
+  return node.attribute_or(tf32_annotation, false) ? Rounding::tf32 : Rounding::none;
+}
+
 Multiply::Multiply(const Prepare& p, DType dtype, const Products& products)
     : Multiply(p, dtype, products,
                make_layout({products.batch}, {{products.a.batch_stride}, {products.b.batch_stride}})) {}
 
 Multiply::Multiply(const Prepare& p, DType dtype, const Products& products, const Layout& batch)
     : products_(products), batch_(batch), stream_(&as_stream(p.stream())) {
+  products_.rounding = allowed_rounding(p);
   products_.batch = batch.count;
   products_.a.batch_stride = batch.rank == 1 ? batch.stride[0][0] : 0;
   products_.b.batch_stride = batch.rank == 1 ? batch.stride[1][0] : 0;

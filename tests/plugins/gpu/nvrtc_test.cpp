@@ -19,12 +19,13 @@ std::string source_of(std::string_view file, DType type = DType::float32) {
 
 TEST(Nvrtc, CompilesEveryKernelForEveryType) {
   const std::set<std::string_view> with_integers = {"elementwise.cl", "indexing.cl", "reduce.cl"};
+  const std::set<std::string_view> only_real = {"chain", "dropout"};
   ASSERT_FALSE(kernel_sources().empty());
   for (const DType type : {DType::float32, DType::float64, DType::int64}) {
     std::string_view file;
     std::string image;
     for (const KernelSource& kernel : kernel_sources()) {
-      if (type == DType::int64 && (!with_integers.contains(kernel.file) || kernel.name == "dropout")) continue;
+      if (type == DType::int64 && (!with_integers.contains(kernel.file) || only_real.contains(kernel.name))) continue;
       if (std::exchange(file, kernel.file) != kernel.file) image = compile_for_cuda(source_of(file, type), hopper);
       EXPECT_NE(image.find(".text." + kernel.name + '\0'), std::string::npos) << kernel.name << " in " << to_text(type);
     }
