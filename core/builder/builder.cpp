@@ -167,6 +167,20 @@ ValueInfo Builder::info(const std::string& tensor, const SourceLine& at) const {
   return blame(at, [&] { return draft_->info(draft_->find(*block_, tensor)); });
 }
 
+Tensor Builder::data(const std::string& weight, const SourceLine& at) const {
+  return blame(at, [&] { return draft_->find_weight(weight).type.clone(); });
+}
+
+void Builder::set_weights(const Tensors& weights, const SourceLine& at) {
+  blame(at, [&] { draft_->set_weights(weights); });
+}
+
+std::map<std::string, int> Builder::opsets() const { return draft_->model.opsets; }
+
+void Builder::set_opset(const std::string& domain, int version, const SourceLine& at) {
+  blame(at, [&] { draft_->choose_opset(domain, version); });
+}
+
 void Builder::set_name(const std::string& graph_name) { block_->graph->name = graph_name; }
 void Builder::set_metadata(const std::string& key, const std::string& value) {
   write_metadata(draft_->model, key, value);

@@ -33,16 +33,7 @@ std::shared_ptr<const ir::Origin> origin_of(const ir::Node& node, std::string la
 Draft::Draft(const ir::Model& start, const BuilderOptions& options)
     : model(start), context_(make_context({.plugins = options.plugins})) {
   context_.goal = Context::Goal::save;
-  for (const auto& [given, version] : options.opsets) {
-    const std::string domain = given == "ai.onnx" ? "" : given;
-    const int newest = model.opsets.contains(domain) ? model.opsets.at(domain) : newest_opset(domain);
-    require(newest > 0, "opsets lists the domain '", given, "', which no pack offers");
-    require(!model.opsets.contains(domain) || version == newest, "opsets gives the domain '", given, "' version ",
-            version, ", but the model has version ", newest);
-    require(version >= 1 && version <= newest, "opsets gives the domain '", given, "' version ", version,
-            ", but it must be from 1 to ", newest);
-    chosen_opsets_[domain] = version;
-  }
+  for (const auto& [domain, version] : options.opsets) choose_opset(domain, version);
 
   model.graph = ir::clone(*start.graph);
   blocks_.push_back({.graph = model.graph});
@@ -64,6 +55,17 @@ int Draft::opset(const std::string& domain) const {
     if (versions->contains(domain)) return versions->at(domain);
   }
   return domain.empty() ? std::min(newest_opset(domain), default_standard_opset) : newest_opset(domain);
+}
+
+void Draft::choose_opset(const std::string& domain, int version) {
+  const std::string key = domain == "ai.onnx" ? "" : domain;
+  const int newest = model.opsets.contains(key) ? model.opsets.at(key) : newest_opset(key);
+  require(newest > 0, "opsets lists the domain '", domain, "', which no pack offers");
+  require(!model.opsets.contains(key) || version == newest, "opsets gives the domain '", domain, "' version ", version,
+          ", but the model has version ", newest);
+  require(version >= 1 && version <= newest, "opsets gives the domain '", domain, "' version ", version,
+          ", but it must be from 1 to ", newest);
+  chosen_opsets_[key] = version;
 }
 
 int Draft::newest_opset(const std::string& domain) const {
@@ -112,6 +114,12 @@ ir::Value& Draft::find(const Block& block, const std::string& name) const {
   return *found->second;
 }
 
+ir::Value& Draft::find_weight(const std::string& name) const {
+  ir::Value& value = find(blocks_.front(), name);
+  require(value.is_constant() && value.producer == nullptr, "'", name, "' is not a weight");
+  return value;
+}
+
 ValueInfo Draft::info(const ir::Value& value) const {
   const auto bound = types_->bindings.find(&value);
   const Tensor& type = bound != types_->bindings.end() ? ir::current(bound->second)->type : value.type;
@@ -156,6 +164,26 @@ void Draft::add_weight(const std::string& name, const Tensor& data, bool feedabl
   if (feedable) model.graph->inputs.push_back(weight);
 }
 
+void Draft::set_weights(const Tensors& weights) {
+  std::vector<std::pair<ir::Value*, Tensor>> others;
+  for (const auto& [name, data] : weights) {
+    ir::Value& weight = find_weight(name);
+    require(is_compatible(data, weight.type), "'", name, "' is given ", Tensor::of_type(*data.abi()), ", but is ",
+            Tensor::of_type(*weight.type.abi()));
+    others.emplace_back(&weight, owned_copy(data));
+  }
+  const auto exchange = [&] {
+    for (auto& [weight, data] : others) std::swap(weight->type, data);
+  };
+  exchange();
+  try {
+    types_ = infer_all();  // a weight may be a shape
+  } catch (const Error&) {
+    exchange();
+    throw;
+  }
+}
+
 void Draft::check(const ir::Node& node, Types& types) const {
   ir::Node resolved = node;
   resolved.op = registry().find(node.domain, node.op_type, node.opset);
@@ -169,6 +197,7 @@ void Draft::check(const ir::Node& node, Types& types) const {
   };
   if (std::all_of(resolved.inputs.begin(), resolved.inputs.end(), is_typed) &&
       std::all_of(node.attributes.begin(), node.attributes.end(), is_complete)) {
+    resolved.op = nullptr;  // as in a file
     types.emitter.lower(resolved, types.bindings);
   } else {
     within([&] { return describe(resolved); }, [&] { check_signature(resolved); });

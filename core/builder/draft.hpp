@@ -34,6 +34,7 @@ class Draft {
 
   /// The version of a domain that the model has, or will have once it uses the domain.
   int opset(const std::string& domain) const;
+  void choose_opset(const std::string& domain, int version);
   /// The newest version that the packs know, or 0.
   int newest_opset(const std::string& domain) const;
 
@@ -45,10 +46,12 @@ class Draft {
   bool is_taken(const std::string& name) const { return values_.contains(name); }
   /// A tensor that the block can read.
   ir::Value& find(const Block& block, const std::string& name) const;
+  ir::Value& find_weight(const std::string& name) const;
   ValueInfo info(const ir::Value& value) const;
 
   void add_input(Block& block, const std::string& name, const ir::Declaration& declared);
   void add_weight(const std::string& name, const Tensor& data, bool feedable);
+  void set_weights(const Tensors& weights);
   /// Checks a node and infers its outputs, as far as its inputs are typed. The model does not change.
   void check(const ir::Node& node) { check(node, *types_); }
   /// Adds a node that has been checked.

@@ -32,6 +32,22 @@ const OpEntry& find_op(const Draft& draft, const std::string& type) {
   return *op;
 }
 
+/// The op "domain.type" at that opset, or one that takes anything if no pack offers it.
+OpEntry custom_op(const Draft& draft, const std::string& name, int opset) {
+  const size_t dot = name.rfind('.');
+  OpEntry op;
+  op.domain = dot == std::string::npos ? "" : name.substr(0, dot);
+  op.op_type = name.substr(dot + 1);
+  require(opset > 0 && !op.op_type.empty(), "there can be no op '", name, "' at opset ", opset);
+  const auto used = draft.model.opsets.find(op.domain);
+  if (used != draft.model.opsets.end())
+    require(used->second == opset, name, " is asked for at opset ", opset, ", but the model has opset ", used->second);
+  if (const OpEntry* offered = draft.registry().find(op.domain, op.op_type, opset)) return *offered;
+  op.inputs = {{.name = "inputs", .types = any_type, .flags = TENON_PARAM_VARIADIC}};
+  op.outputs = {{.name = "outputs", .types = any_type, .flags = TENON_PARAM_VARIADIC}};
+  return op;
+}
+
 size_t default_output_count(const ir::Node& node) {
   const std::vector<Parameter>& outputs = node.op->outputs;
   if (!outputs.empty() && outputs.back().has(TENON_PARAM_VARIADIC)) {
@@ -61,6 +77,8 @@ class NewNode {
     node_.op = &op;
     node_.attributes = draft.scoped_annotations();
   }
+
+  void set_opset(int version) { node_.opset = version; }
 
   void set_inputs(const std::vector<Operand>& operands) {
     require(operands.empty() || !node_.op->inputs.empty(), "it has ", operands.size(), " inputs, but takes none");
@@ -211,7 +229,11 @@ using namespace building;
 
 Outputs Builder::op(const std::string& type, const std::vector<Operand>& inputs, const NodeAttributes& attributes,
                     const NodeOptions& options, const SourceLine& at) {
-  NewNode node(*draft_, *block_, blame(at, [&]() -> const OpEntry& { return find_op(*draft_, type); }), at);
+  const bool is_custom = options.opset != 0;
+  const OpEntry op =
+      blame(at, [&] { return is_custom ? custom_op(*draft_, type, options.opset) : find_op(*draft_, type); });
+  NewNode node(*draft_, *block_, op, at);
+  if (is_custom) node.set_opset(options.opset);
   within([&] { return text(at.file, ":", at.line, ": ", type); },
          [&] {
            node.set_inputs(inputs);

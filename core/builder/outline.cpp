@@ -1,8 +1,12 @@
 #include "tenon/outline.hpp"
 
+#include <onnx/onnx_pb.h>
+
 #include <set>
 
 #include "core/onnx/importers.hpp"
+#include "core/onnx/write.hpp"
+#include "tenon/schema.hpp"
 
 namespace tenon {
 namespace {
@@ -28,6 +32,23 @@ void forget_declarations_after(const ir::Value* changed, ir::Graph& graph) {
 }
 
 }  // namespace
+
+ModelOutline outline_of(const Model& model) {
+  const ir::Model& source = model.ir();
+  onnx::ModelProto header;
+  header.ParseFromString(source.other_fields);
+  onnx::GraphProto graph;
+  graph.ParseFromString(source.graph->other_fields);
+  ModelOutline outline{.producer_name = header.producer_name(),
+                       .domain = header.domain(),
+                       .description = header.doc_string(),
+                       .version = header.model_version(),
+                       .graph_name = source.graph->name,
+                       .graph_description = graph.doc_string(),
+                       .metadata = read_metadata(source)};
+  source.graph->visit([&](const ir::Node& node) { outline.ops.insert(qualified(node.domain, node.op_type)); });
+  return outline;
+}
 
 std::vector<NodeOutline> nodes_of(const Model& model) {
   std::vector<NodeOutline> nodes;

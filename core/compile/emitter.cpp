@@ -77,6 +77,13 @@ bool follows_from_constants(const Node& node) {
   return true;
 }
 
+/// What a pack makes of a model's node that a producer means differently, or that the schema would refuse.
+Values imported(Emitter& emitter, const Node& node) {
+  const OpEntry* reader = emitter.context().registry->role("import:" + node.op->name());
+  if (reader == nullptr || !reader->rules[TENON_RULE_SIMPLIFY]) return {};
+  return emitter.apply(reader->rules[TENON_RULE_SIMPLIFY], node, node.outputs.size(), true);
+}
+
 void allow_bf16(Node& node) {
   ir::Origin origin = *node.origin;
   origin.annotations.push_back(ir::Attribute::integer(TENON_BF16_ANNOTATION, 1));
@@ -399,7 +406,8 @@ void Emitter::lower(const Node& node, Bindings& bindings) {
     const bool is_outermost = context_.depth == 0;
     if (is_outermost) fresh_constants_.clear();
     const bool was_as_written = std::exchange(is_as_written_, node.op == nullptr);
-    const Values results = emit(std::move(draft));
+    Values results = node.op == nullptr ? imported(*this, draft) : Values();
+    if (std::ranges::none_of(results, std::identity())) results = emit(std::move(draft));
     is_as_written_ = was_as_written;
     if (is_outermost) drop_unused_constants(results);
     agent = outer;

@@ -43,6 +43,8 @@ struct Scope {
     return value != nullptr ? graph->capture(value) : nullptr;
   }
 
+  bool sees(const std::string& name) const { return values.contains(name) || (outer != nullptr && outer->sees(name)); }
+
   Value* define(const std::string& name, Tensor type = {}) {
     Value* value = graph->add_value(prefix + name, std::move(type));
     require(values.emplace(name, value).second, "the value '", name, "' is defined twice");
@@ -225,6 +227,7 @@ class Reader {
       case onnx::AttributeProto::GRAPH: {
         const auto graph = std::make_shared<Graph>();
         Scope inner{graph.get(), &scope, scope.prefix, scope.opsets, scope.arguments, scope.depth + 1};
+        if (proto.name().ends_with("_branch")) drop_outer_inputs(*proto.mutable_g(), scope);
         read_graph(*proto.mutable_g(), inner);
         attribute.body = {{}, graph, graph->captured};
         break;
@@ -234,6 +237,13 @@ class Reader {
              ", which is not supported");
     }
     return attribute;
+  }
+
+  /// A branch has no inputs, but some producers list the outer values that it reads as such.
+  static void drop_outer_inputs(onnx::GraphProto& branch, const Scope& outer) {
+    auto& inputs = *branch.mutable_input();
+    const auto is_outer = [&](const onnx::ValueInfoProto& input) { return outer.sees(input.name()); };
+    inputs.erase(std::remove_if(inputs.begin(), inputs.end(), is_outer), inputs.end());
   }
 
   /// A value of an enclosing graph, captured at each level down to this scope's.

@@ -1,6 +1,7 @@
 // A registry, as plain data for those outside the core.
 #include "core/packs/registry.hpp"
 #include "tenon/packs.hpp"
+#include "tenon/support/text.hpp"
 
 namespace tenon {
 namespace {
@@ -53,6 +54,11 @@ Catalog list_packs(const SessionOptions& options) {
 
 std::vector<std::string> list_devices(const SessionOptions& options) {
   return Registry::discover(options.plugins, options.packs)->devices();
+}
+
+void check_device(const SessionOptions& options) {
+  if (lowercase(options.device) != "cpu")
+    Registry::discover(options.plugins, options.packs)->open_device(options.device);
 }
 
 }  // namespace tenon

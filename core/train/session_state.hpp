@@ -45,6 +45,7 @@ class TrainingSession::State {
   /// Gives every replica the running statistics that are saved, for the model's inference form.
   void align_statistics();
   void forget_accumulated();
+  void set_seed(uint64_t seed);
 
   TrainingSetup setup;
   TrainingVariables variables;
@@ -58,6 +59,7 @@ class TrainingSession::State {
  private:
   int threads_;
   uint64_t seed_;
+  int64_t steps_before_seed_ = 0;
   bool statistics_differ_ = false;  // between replicas
 };
 

@@ -49,7 +49,7 @@ SharedStep TrainingSession::State::share(const Batch& batch, Fetch& fetch) {
 
 Tensors TrainingSession::State::run(Fetch& fetch, Pass pass, const Tensors& batch, int64_t first_sample) {
   const ThreadScope scope(threads_);
-  uint64_t key = mix(mix(seed_, progress.steps_done), progress.batches_accumulated);
+  uint64_t key = mix(mix(seed_, progress.steps_done - steps_before_seed_), progress.batches_accumulated);
   if (first_sample != 0) key = mix(key, first_sample);
   const std::vector<Carried>& carried = setup.model.interface().carried;
   const bool carries = !carried.empty() && pass != Pass::infer;
@@ -92,6 +92,11 @@ void TrainingSession::State::forget_accumulated() {
   progress.accumulated_loss = {};
 }
 
+void TrainingSession::State::set_seed(uint64_t seed) {
+  seed_ = seed;
+  steps_before_seed_ = progress.steps_done;
+}
+
 TrainingSession::TrainingSession(const Model& model, const SessionOptions& options, const TrainingOptions& training)
     : state_(std::make_unique<State>(model, options, training)) {}
 TrainingSession::TrainingSession(TrainingSession&&) noexcept = default;
@@ -108,6 +113,7 @@ const std::vector<ValueInfo>& TrainingSession::model_outputs() const {
 }
 const Replicas& TrainingSession::replicas() const { return state_->setup.layout.replicas; }
 int64_t TrainingSession::steps_done() const { return state_->progress.steps_done; }
+void TrainingSession::set_seed(uint64_t seed) { state_->set_seed(seed); }
 
 std::set<int64_t> TrainingSession::part_sizes(int64_t samples) const {
   return tenon::part_sizes(samples, state_->setup.layout, state_->setup.model.stage());

@@ -13,7 +13,6 @@ target_link_libraries(tenon_python PRIVATE tenon_frontend Python::NumPy)
 target_compile_definitions(tenon_python PRIVATE TENON_VERSION="${PROJECT_VERSION}")
 set_target_properties(tenon_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
 
-file(GLOB sources CONFIGURE_DEPENDS tenon/*.py tenon/*.pyi tenon/py.typed)
-add_custom_target(tenon_python_sources COMMAND ${CMAKE_COMMAND} -E make_directory ${package}
-                  COMMAND ${CMAKE_COMMAND} -E copy_if_different ${sources} ${package})
+add_custom_target(tenon_python_sources
+                  COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/tenon ${package})
 add_dependencies(tenon_python tenon_python_sources)

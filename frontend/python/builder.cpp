@@ -2,12 +2,15 @@
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "frontend/python/arrays.hpp"
 #include "tenon/builder.hpp"
+#include "tenon/outline.hpp"
+#include "tenon/packs.hpp"
 
 namespace tenon::python {
 namespace {
@@ -19,7 +22,7 @@ using Path = std::filesystem::path;
 /// The innermost line outside this package.
 SourceLine caller() {
   nb::object frame = nb::module_::import_("sys").attr("_getframe")();
-  while (nb::cast<std::string>(nb::str(frame.attr("f_globals").attr("get")("__name__"))).starts_with("tenon._") &&
+  while (nb::cast<std::string>(nb::str(frame.attr("f_globals").attr("get")("__name__"))).starts_with("tenon.") &&
          !frame.attr("f_back").is_none()) {
     frame = frame.attr("f_back");
   }
@@ -108,12 +111,12 @@ std::string add_constant(Builder& self, nb::handle data) {
 }
 
 Builder::Names add_op(Builder& self, Name type, const nb::tuple& inputs, const nb::dict& attributes, Name name,
-                      decltype(NodeOptions::outputs) outputs) {
+                      decltype(NodeOptions::outputs) outputs, int opset) {
   Arguments given;
   std::vector<Operand> operands;
   for (const nb::handle input : inputs)
     operands.push_back(given.operand(input, text("input ", operands.size(), " of ", type)));
-  return self.op(type, operands, given.attributes(attributes), {name, std::move(outputs)}, given.at);
+  return self.op(type, operands, given.attributes(attributes), {name, std::move(outputs), opset}, given.at);
 }
 
 void set_attribute(Builder& self, Name tensor, Name name, nb::handle value, bool replace) {
@@ -138,10 +141,56 @@ void annotate(Builder& self, Name tensor, const nb::dict& annotations) {
   self.annotate(tensor, given.attributes(annotations), given.at);
 }
 
+void replace_weights(Builder& self, nb::handle arrays) {
+  Borrower borrower;
+  self.set_weights(borrower.borrow_all(arrays, {}, Borrower::Others::keep), caller());
+}
+
+/// What can be learned of a model and of the ops without a session.
+void bind_outlines(nb::module_& module) {
+  nb::class_<ModelOutline>(module, "ModelOutline")
+      .def(nb::new_(&outline_of))
+      .def_ro("producer_name", &ModelOutline::producer_name)
+      .def_ro("domain", &ModelOutline::domain)
+      .def_ro("description", &ModelOutline::description)
+      .def_ro("version", &ModelOutline::version)
+      .def_ro("graph_name", &ModelOutline::graph_name)
+      .def_ro("graph_description", &ModelOutline::graph_description)
+      .def_ro("custom_metadata_map", &ModelOutline::metadata)
+      .def_ro("ops", &ModelOutline::ops);
+  nb::class_<NodeOutline>(module, "NodeOutline")
+      .def_ro("op", &NodeOutline::op)
+      .def_ro("inputs", &NodeOutline::inputs)
+      .def_ro("outputs", &NodeOutline::outputs);
+  module.def("nodes_of", nodes_of);
+
+  nb::class_<Parameter>(module, "Parameter")
+      .def_ro("name", &Parameter::name)
+      .def_prop_ro("is_optional", [](const Parameter& self) { return self.has(TENON_PARAM_OPTIONAL); })
+      .def_prop_ro("is_variadic", [](const Parameter& self) { return self.has(TENON_PARAM_VARIADIC); });
+  nb::class_<AttributeInfo>(module, "AttributeInfo")
+      .def_ro("name", &AttributeInfo::name)
+      .def_ro("type", &AttributeInfo::type)
+      .def_ro("is_required", &AttributeInfo::is_required);
+  nb::class_<OpInfo>(module, "OpInfo")
+      .def_ro("domain", &OpInfo::domain)
+      .def_ro("op_type", &OpInfo::op_type)
+      .def_ro("inputs", &OpInfo::inputs)
+      .def_ro("outputs", &OpInfo::outputs)
+      .def_ro("attributes", &OpInfo::attributes);
+  module.def("list_ops", [] { return list_packs().ops; });
+}
+
 }  // namespace
 
 void bind_builder(nb::module_& module) {
+  bind_outlines(module);
   module.def("element_type", [](nb::handle dtype) { return static_cast<int>(from_numpy(dtype)); });
+  module.def("numpy_type", [](int number) {
+    const auto dtype = static_cast<DType>(number);
+    require(number > 0 && number < 64 && any_or_string.contains(dtype), "there is no element type ", number);
+    return to_numpy(dtype);
+  });
   nb::class_<Builder::Scope>(module, "Scope")
       .def("__enter__", [](const Builder::Scope&) {})
       .def("__exit__", [](Builder::Scope& self, const nb::args&) { self.close(); });
@@ -159,7 +208,7 @@ void bind_builder(nb::module_& module) {
       .def("untyped_input", at_caller<&Builder::untyped_input, Name>)
       .def("weight", add_weight)
       .def("constant", add_constant)
-      .def("op", add_op, "type"_a, "inputs"_a, "attributes"_a, "name"_a, "outputs"_a.none())
+      .def("op", add_op, "type"_a, "inputs"_a, "attributes"_a, "name"_a, "outputs"_a.none(), "opset"_a)
       .def("checkpoint", at_caller<&Builder::checkpoint, Name>)
       .def("output", at_caller<&Builder::output, Name>)
       .def("remove_output", at_caller<&Builder::remove_output, Name>)
@@ -190,6 +239,10 @@ void bind_builder(nb::module_& module) {
              const DType dtype = self.info(tensor, caller()).type.dtype();
              return dtype == DType::undefined ? nb::none() : to_numpy(dtype);
            })
+      .def("data", [](const Builder& self, Name weight) { return to_python(self.data(weight, caller())); })
+      .def("set_weights", replace_weights)
+      .def("opsets", &Builder::opsets)
+      .def("set_opset", at_caller<&Builder::set_opset, Name, int>)
       .def("set_name", &Builder::set_name)
       .def("set_metadata", &Builder::set_metadata)
       .def("metadata", &Builder::metadata)

@@ -16,6 +16,11 @@ auto without_gil(F f) {
   return f();
 }
 
+/// Whether `options`, which may be None, has the attribute `terminate` set.
+inline bool wants_termination(nanobind::handle options) {
+  return !options.is_none() && nanobind::bool_(nanobind::getattr(options, "terminate", nanobind::none()));
+}
+
 /// Runs the signal handlers from a thread that has released the GIL, and keeps what they raise.
 class Signals {
  public:
@@ -33,12 +38,16 @@ class Signals {
   std::optional<nanobind::python_error> raised_;
 };
 
-/// Calls f, whose runs Ctrl-C stops.
+/// Calls f, whose runs Ctrl-C stops, and so does `options.terminate`.
 template <class F>
-auto interruptible(F f) {
+auto interruptible(F f, nanobind::handle options = Py_None) {
+  require(!wants_termination(options), "the run was not started, since its options have `terminate` set");
   Signals signals;
   try {
-    const Interruption interruption([&] { return signals.have_raised(); });
+    const Interruption interruption([&] {
+      const nanobind::gil_scoped_acquire acquire;
+      return signals.have_raised() || wants_termination(options);
+    });
     return f();
   } catch (const Error&) {
     signals.rethrow();

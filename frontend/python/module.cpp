@@ -28,8 +28,8 @@ using Others = Borrower::Others;
 
 /// For a run, which may be long.
 template <class F>
-auto run_freely(F f) {
-  return interruptible([&] { return without_gil(f); });
+auto run_freely(nb::handle options, F f) {
+  return interruptible([&] { return without_gil(f); }, options);
 }
 
 /// From text, and lists and dicts of it.
@@ -114,15 +114,16 @@ class Inference {
     feedable_.insert(feedable_.end(), session.overridable().begin(), session.overridable().end());
   }
 
-  nb::list run(nb::handle output_names, nb::handle feed) const {
+  nb::list run(nb::handle output_names, nb::handle feed, nb::handle options) const {
     const std::vector<size_t> chosen = choose_outputs(output_names, session.outputs());
     Borrower borrower;
     std::vector<Tensor> inputs;
     if (!borrow_by_position(feed, borrower, inputs)) {
       const Tensors named = borrower.borrow_all(feed, feedable_, Others::keep);
-      return to_list(run_freely([&] { return session.run(named); }), chosen, session.outputs());
+      return to_list(run_freely(options, [&] { return session.run(named); }), chosen, session.outputs());
     }
-    const std::vector<Tensor> results = run_freely([&] { return session.run(std::span<const Tensor>(inputs)); });
+    const std::vector<Tensor> results =
+        run_freely(options, [&] { return session.run(std::span<const Tensor>(inputs)); });
     nb::list list;
     for (const size_t i : chosen) list.append(to_python(results[i]));
     return list;
@@ -215,6 +216,7 @@ void bind_models(nb::module_& module) {
                   [](const nb::bytes& bytes) {
                     return Model::from_bytes({bytes.c_str(), bytes.size()});
                   })
+      .def("save", [](const Model& self, const Path& file) { without_gil([&] { self.save(file); }); })
       .def("to_bytes", to_bytes);
 
   nb::class_<SessionFile>(module, "Settings")
@@ -231,6 +233,7 @@ void bind_models(nb::module_& module) {
       .def("load", [](const SessionFile& self,
                       const Path& file) { return without_gil([&] { return load_model(file, self.options); }); })
       .def("devices", [](const SessionFile& self) { return list_devices(self.options); })
+      .def("check_device", [](const SessionFile& self) { without_gil([&] { check_device(self.options); }); })
       .def_prop_ro("device", [](const SessionFile& self) { return self.options.device; });
 
   nb::class_<ValueInfo>(module, "NodeArg", "An input or output. In its shape, a free size is its symbol or None.")
@@ -250,7 +253,7 @@ void bind_models(nb::module_& module) {
 void bind_inference(nb::module_& module) {
   nb::class_<Inference>(module, "InferenceSession")
       .def(nb::init<const Model&, const SessionFile&, const Names&>())
-      .def("run", &Inference::run, "output_names"_a.none(), "input_feed"_a,
+      .def("run", &Inference::run, "output_names"_a.none(), "input_feed"_a, "run_options"_a = nb::none(),
            "The named outputs, or for None all of them. Any number of threads may call it at once.")
       .def("get_inputs", [](const Inference& self) { return self.session.inputs(); })
       .def("get_outputs", [](const Inference& self) { return self.session.outputs(); })

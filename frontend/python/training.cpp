@@ -88,6 +88,9 @@ void bind_training(nb::module_& module) {
            "Returns what step would, and changes nothing.")
       .def("_set_optimizer", set_optimizer)
       .def(
+          "set_seed", [](Training& self, uint64_t seed) { self.locked([&] { self.session.set_seed(seed); }); },
+          "seed"_a, "Starts the random ops afresh, as in a new session with that seed.")
+      .def(
           "gradients",
           [](Training& self, nb::handle batch) {
             return to_python(

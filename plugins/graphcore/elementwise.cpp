@@ -71,15 +71,18 @@ Values expand_scaled_add(Rule& r) {
   return cast(scaled(0, "scale0") + scaled(1, "scale1"), r.input(0).dtype());
 }
 
+/// A float attribute in the type of x. For integers it is truncated.
+Value number_like(const Rule& r, const char* name, Value x) {
+  const auto given = r.attribute<double>(name);
+  if (floats.contains(x.dtype())) return scalar(x.dtype(), given);
+  require(std::abs(given) < 0x1p63, name, " is ", given, ", which is no integer");
+  return cast(scalar(DType::int64, given), x.dtype());
+}
+
 Values expand_increment_mod(Rule& r) {
   const Value x = widened(r.input(0));
-  const auto number = [&](const char* name) {
-    const auto given = r.attribute<double>(name);
-    if (floats.contains(x.dtype())) return scalar(x.dtype(), given);
-    require(std::abs(given) < 0x1p63, name, " is ", given, ", which is no integer");
-    return cast(scalar(DType::int64, given), x.dtype());
-  };
-  return cast(emit("Mod", {x + number("increment"), number("modulus")}, {{"fmod", 1}}), r.input(0).dtype());
+  const Value sum = x + number_like(r, "increment", x);
+  return cast(emit("Mod", {sum, number_like(r, "modulus", x)}, {{"fmod", 1}}), r.input(0).dtype());
 }
 
 /// ONNX has the divisor's sign only for integers.
@@ -163,8 +166,9 @@ void define_arithmetic(const Pack& pack) {
   graphcore_unary(pack, "NearbyInt", floats, "Rounds to the nearest integer, and halves to the even one.")
       .expansion(same_as("Round"));
 
-  graphcore_unary(pack, "Scale", floats, "scale x").attribute("scale", 1.0F).expansion([](Rule& r) {
-    return cast(widened(r.input(0)) * r.attribute<double>("scale"), r.input(0).dtype());
+  graphcore_unary(pack, "Scale", numbers, "scale x").attribute("scale", 1.0F).expansion([](Rule& r) {
+    const Value x = widened(r.input(0));
+    return cast(x * number_like(r, "scale", x), r.input(0).dtype());
   });
   graphcore_op(pack, "ScaledAdd", "scale0 a + scale1 b, where the scalars s0 and s1 replace the attributes.")
       .type("T", floats)

@@ -8,8 +8,11 @@ namespace {
 Value size_from(Value x, int64_t axis) { return reduce("ReduceProd", shape_of(x, axis), {}, true); }
 
 Values expand_group_normalization(Rule& r) {
-  const Value y = emit("GroupNormalization", r.inputs(), r.attributes());
-  const Value x = widened(r.input(0));
+  const DType dtype = r.input(0).dtype();
+  Values inputs = r.inputs();
+  if (integers.contains(dtype)) std::ranges::transform(inputs, inputs.begin(), as_real);
+  const Value y = cast(emit("GroupNormalization", inputs, r.attributes()), dtype);
+  const Value x = widened(inputs[0]);
   const auto groups = r.attribute<int64_t>("num_groups");
   const Value rows = reshape(x, concat({shape_of(x, 0, 1) * ints({groups}), size_from(x, 1) / ints({groups})}));
   const Value mean = reduce("ReduceMean", rows, {1});
@@ -55,8 +58,8 @@ Values expand_normalize_image(Rule& r) {
   }
   expect_dims(r.input(1), "offsets", {3});
   expect_dims(r.input(2), "scales", {3});
-  const Value offsets = widened(r.input(1));
-  const Value colors = (cast(image, offsets.dtype()) * scale - offsets) * widened(r.input(2));
+  const Value offsets = as_real(r.input(1));
+  const Value colors = (cast(image, offsets.dtype()) * scale - offsets) * as_real(r.input(2));
   return cast(pad_end(colors, -1, 1), dtype);
 }
 
@@ -162,7 +165,7 @@ Values expand_shaped_dropout(Rule& r) {
 
 TENON_OPS(pack) {
   graphcore_op(pack, "GroupNormalization", "Normalizes each run of channels, and gives its mean and 1 / deviation.")
-      .type("T", floats)
+      .type("T", numbers)
       .input("x", "T")
       .input("scale", "T")
       .input("bias", "T")
@@ -199,8 +202,8 @@ TENON_OPS(pack) {
 
   for (const char* name : {"NormalizeImage", "NormalizeImageOp"}) {
     graphcore_op(pack, name, "(image scale - offsets) scales on three last-axis channels, and a fourth of zeros.")
-        .type("T", floats)
-        .input("image", floats | DType::uint8)
+        .type("T", numbers)
+        .input("image", numbers)
         .input("offsets", "T", param::setting)
         .input("scales", "T", param::setting)
         .output("y", "T")

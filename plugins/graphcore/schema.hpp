@@ -17,6 +17,9 @@ inline Op graphcore_unary(const Pack& pack, const char* name, TypeSet types, con
 /// In a type in which an expansion's inner values neither overflow nor round early.
 inline Value widened(Value x) { return halves.contains(x.dtype()) ? cast(x, DType::float32) : x; }
 
+/// For an op that computes with fractions, and truncates its results if it was given integers.
+inline Value as_real(Value x) { return integers.contains(x.dtype()) ? cast(x, DType::float64) : widened(x); }
+
 /// Refuses a value, if present, unless it can have these dims.
 inline void expect_dims(Value x, std::string_view name, const Dims& dims) {
   if (x && x.has_rank())

@@ -74,6 +74,9 @@ Replacement summed(Pointwise formula) {
   };
 }
 
+/// The loss of integers is computed with fractions, and then truncated.
+Value as_real(Value x) { return integers.contains(x.dtype()) ? cast(x, DType::float64) : widen(x); }
+
 Values reduced(const Rule& node, Value losses) {
   return cast(graphcore_reduce(node, losses, count_of(losses)), node.input(0).dtype());
 }
@@ -139,19 +142,21 @@ TENON_OPS(pack) {
       .doc("The share of logits that are positive exactly where the target is over one half.")
       .expansion(summed(same_side));
 
-  graphcore_loss(pack, "L1")
+  graphcore_loss(pack, "L1", numbers)
       .doc("Reduces lambda * |x|.")
       .input("x", "T")
       .output("loss", "T")
       .required<float>("lambda")
       .expansion([](Rule& node) {
-        return reduced(node, emit("Abs", {widen(node.input(0))}) * node.attribute<double>("lambda"));
+        return reduced(node, emit("Abs", {as_real(node.input(0))}) * node.attribute<double>("lambda"));
       })
       .example("[3, 5] <lambda = 0.5>");
 
-  graphcore_loss(pack, "IdentityLoss").doc("Reduces x.").input("x", "T").output("loss", "T").expansion([](Rule& node) {
-    return reduced(node, widen(node.input(0)));
-  });
+  graphcore_loss(pack, "IdentityLoss", numbers)
+      .doc("Reduces x.")
+      .input("x", "T")
+      .output("loss", "T")
+      .expansion([](Rule& node) { return reduced(node, as_real(node.input(0))); });
 }
 
 }  // namespace tenon

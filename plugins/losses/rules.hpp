@@ -42,7 +42,7 @@ bool depends_on(Values values, const Node& source);
 Value vector_attribute(const Rule& node, const char* name, DType dtype);
 
 /// Starts the schema of an ai.graphcore loss, with its `reduction`.
-Op graphcore_loss(const Pack& pack, const char* op_type);
+Op graphcore_loss(const Pack& pack, const char* op_type, TypeSet types = floats);
 
 /// Applies that reduction. "Mean" divides by `count`.
 Value graphcore_reduce(const Rule& node, Value losses, Value count);

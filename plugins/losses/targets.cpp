@@ -123,8 +123,8 @@ Value vector_attribute(const Rule& node, const char* name, DType dtype) {
   return constant(dtype, {static_cast<int64_t>(items.size())}, items);
 }
 
-Op graphcore_loss(const Pack& pack, const char* op_type) {
-  return pack.op("ai.graphcore", op_type, 1).type("T", floats).choice("reduction", {"Mean", "Sum", "None"});
+Op graphcore_loss(const Pack& pack, const char* op_type, TypeSet types) {
+  return pack.op("ai.graphcore", op_type, 1).type("T", types).choice("reduction", {"Mean", "Sum", "None"});
 }
 
 Value graphcore_reduce(const Rule& node, Value losses, Value count) {

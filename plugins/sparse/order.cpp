@@ -16,7 +16,7 @@ void infer_bucketize(Infer& c) {
 
 Values expand_bucketize(Rule& r) {
   const Value x = unsqueeze(r.input(0), {-1});
-  const Value passed = r.attribute<bool>("right") ? r.input(1) <= x : r.input(1) < x;
+  const Value passed = emit("Not", {r.attribute<bool>("right") ? x < r.input(1) : x <= r.input(1)});  // by NaN too
   return reduce("ReduceSum", cast(passed, DType::int32), {-1});
 }
 
@@ -34,7 +34,7 @@ void run_bucketize(Call& call) {
       int64_t passed = 0;
       for (int64_t left = count; left > 0; left /= 2) {
         const T boundary = boundaries[passed + (left - 1) / 2];
-        passed += (left + 1) / 2 * (right ? boundary <= x[i] : boundary < x[i]);
+        passed += (left + 1) / 2 * !(right ? x[i] < boundary : x[i] <= boundary);  // NaN passes all
       }
       y[i] = static_cast<int32_t>(passed);
     }

@@ -42,8 +42,16 @@ Value aligned_indices(const Rule& r) {
   return axes.empty() ? wide : unsqueeze(wide, axes);
 }
 
+/// So a sum or a maximum of booleans is their or, and a product or a minimum their and.
+Values reduce_as_numbers(const Rule& r) {
+  const Value start = r.input(2) ? cast(r.input(2), DType::int64) : Value();
+  const Values inputs = {cast(r.input(0), DType::int64), r.input(1), start};
+  return cast(emit("ai.graphcore.ScatterReduce", inputs, r.attributes()), DType::boolean);
+}
+
 /// Indices that do not broadcast use only the leading corner of the data.
 Values simplify_scatter_reduce(Rule& r) {
+  if (r.input(0).dtype() == DType::boolean) return reduce_as_numbers(r);
   if (r.attribute<bool>("enable_index_broadcast")) return widen_for_combining(r);
   const Value data = r.input(0);
   if (data.has_rank() && r.input(1).has_rank()) {
@@ -160,7 +168,7 @@ Op scatter_reduce_schema(const Op& op) {
       .input("indices", integers)
       .input("initial_values", "T", param::optional)
       .output("y", "T")
-      .type("T", numbers)
+      .type("T", numbers | DType::boolean)
       .required<int64_t>("axis_size")
       .attribute("axis", -1)
       .attribute("reduction", "sum")

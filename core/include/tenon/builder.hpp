@@ -86,6 +86,8 @@ struct NodeOptions {
   std::string name;
   /// How many outputs the node has, or their names. By default it has those that the op requires, and at least one.
   std::variant<std::monostate, int, std::vector<std::string>> outputs;
+  /// If not 0, the version of the op's domain, and the op need not be one that a pack offers. It is then not checked.
+  int opset = 0;
 };
 
 struct NodeAttribute;
@@ -168,6 +170,15 @@ class Builder {
   /// What is inferred of a tensor. Its element type is undefined if it depends on an untyped input or a missing op.
   ValueInfo info(const std::string& tensor, const SourceLine& at = {}) const;
 
+  /// A copy of an initializer's data.
+  Tensor data(const std::string& weight, const SourceLine& at = {}) const;
+  /// Gives initializers other data of the same type and shape.
+  void set_weights(const Tensors& weights, const SourceLine& at = {});
+
+  /// The versions of the domains that the model uses.
+  std::map<std::string, int> opsets() const;
+  /// Chooses the version of a domain, as the options do, until a node uses it.
+  void set_opset(const std::string& domain, int version, const SourceLine& at = {});
   void set_name(const std::string& graph_name);
   void set_metadata(const std::string& key, const std::string& value);
   std::map<std::string, std::string> metadata() const;

@@ -3,12 +3,27 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "tenon/session.hpp"
 
 namespace tenon {
+
+/// What a model says of itself.
+struct ModelOutline {
+  std::string producer_name;
+  std::string domain;
+  std::string description;
+  int64_t version = 0;
+  std::string graph_name;
+  std::string graph_description;
+  std::map<std::string, std::string> metadata;
+  std::set<std::string> ops;  ///< qualified; those of subgraphs too
+};
+
+ModelOutline outline_of(const Model& model);
 
 struct NodeOutline {
   std::string op;                   ///< without its domain

@@ -62,6 +62,8 @@ Catalog list_packs(const SessionOptions& options = {});
 
 /// "cpu", and the devices that packs add, present or not.
 std::vector<std::string> list_devices(const SessionOptions& options = {});
+/// Fails, with the reason, unless a session could open `options.device`.
+void check_device(const SessionOptions& options);
 
 /// Adds a pack for all later sessions of this process. `entry` is called once, before this returns, and does what a
 /// library's tenon_pack_entry does. The pack comes after a session's `plugins` and before all others, an earlier one of

@@ -100,6 +100,8 @@ class TrainingSession {
   /// What such a step would give, with no change to the session.
   StepResult dry_step(const Tensors& batch, const std::vector<std::string>& fetch);
   int64_t steps_done() const;
+  /// Starts the random ops afresh, as in a new session with that seed. state() does not hold it.
+  void set_seed(uint64_t seed);
   /// With the option `state`, steps and evaluations each carry values from batch to batch. These start them afresh.
   void start_epoch();
   void start_validation();

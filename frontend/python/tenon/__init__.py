@@ -39,7 +39,7 @@ _native.set_packaged_packs(_pack_folders)
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Loads `tenon.backend` on first use, since it alone needs the onnx package."""
-    if name == "backend":
-        return importlib.import_module("tenon.backend")
+    """Loads the modules that follow other projects' interfaces on first use. `backend` needs the onnx package."""
+    if name in ("backend", "onnxruntime", "popart"):
+        return importlib.import_module(f"tenon.{name}")
     raise AttributeError(f"module 'tenon' has no attribute {name!r}")

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal, get_args
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from tenon import _native
 from tenon._sessions import ModelSource, _load, _names
@@ -122,8 +122,22 @@ class Builder:
         names; by default the node has those that the op requires.
         """
         wanted = [outputs] if isinstance(outputs, str) else outputs
-        names = self._graph.op(type, inputs, _native_values(attributes), name, wanted)
+        names = self._graph.op(type, inputs, _native_values(attributes), name, wanted, 0)
         return names[0] if len(names) == 1 else tuple(names)
+
+    def custom_op(
+        self,
+        type: str,
+        opset: int,
+        inputs: Sequence[Operand],
+        attributes: Mapping[str, Any] | None = None,
+        *,
+        name: str = "",
+        outputs: int | Sequence[str] = 1,
+    ) -> list[str]:
+        """Adds the op "domain.type" at that version of its domain. It is checked only if a pack offers it."""
+        values = {key: _native_value(value) for key, value in (attributes or {}).items() if value is not None}
+        return self._graph.op(type, tuple(inputs), values, name, outputs, opset)
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
         return Domain(self, "").__getattr__(op_type)
@@ -205,6 +219,22 @@ class Builder:
     def shape(self, tensor: str) -> list[int | str | None] | None:
         """A free size is its name or None, and the whole is None if the rank is unknown."""
         return self._graph.info(tensor).shape if self._graph.has_rank(tensor) else None
+
+    def data(self, weight: str) -> NDArray[Any]:
+        """A copy of an initializer."""
+        return self._graph.data(weight)
+
+    def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
+        """Gives initializers other data of the same type and shape."""
+        self._graph.set_weights(weights)
+
+    def opsets(self) -> dict[str, int]:
+        """The versions of the domains that the model uses."""
+        return self._graph.opsets()
+
+    def set_opset(self, domain: str, version: int) -> None:
+        """Chooses the version of a domain, until a node uses it."""
+        self._graph.set_opset(domain, version)
 
     def set_name(self, name: str) -> None:
         """Names this graph."""

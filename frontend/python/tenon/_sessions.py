@@ -25,7 +25,7 @@ class Buildable(Protocol):
     def model(self) -> _native.Model: ...
 
 
-ModelSource = str | os.PathLike[str] | bytes | Serializable | Buildable
+ModelSource = str | os.PathLike[str] | bytes | Serializable | Buildable | _native.Model
 Provider = str | tuple[str, Mapping[str, Any]]
 FilePath = str | os.PathLike[str]
 Arrays = Mapping[str, ArrayLike]
@@ -72,6 +72,8 @@ def _read(model: ModelSource, settings: _native.Settings) -> _native.Model:
         return settings.load(model)
     if isinstance(model, bytes | bytearray | memoryview):
         return _native.Model.from_bytes(bytes(model))
+    if isinstance(model, _native.Model):
+        return model
     if isinstance(model, Buildable):
         return model.model()
     if hasattr(model, "SerializeToString"):
@@ -87,17 +89,23 @@ def _load(model: ModelSource, keywords: Mapping[str, Any]) -> tuple[_native.Mode
     return settings.adapted(_read(model, settings)), settings
 
 
-def _choose_device(providers: Sequence[Provider], devices: Sequence[str]) -> str:
-    """The first provider that names a device; as in onnxruntime, the CPU comes last if it is not listed."""
+def _with_provider(settings: _native.Settings, providers: Sequence[Provider]) -> _native.Settings:
+    """Takes the first provider whose device is present; as in onnxruntime, the CPU comes last if it is not listed."""
     for provider in providers:
         name, options = (provider, {}) if isinstance(provider, str) else provider
         device = name.removesuffix("ExecutionProvider").lower()
-        if device in devices:
-            if unknown := sorted(set(options) - {"device_id"}):
-                warnings.warn(f"the options {unknown} of {name} have no effect", stacklevel=3)
-            return f"{device}:{options['device_id']}" if "device_id" in options else device
-        warnings.warn(f"{name} is not available; the devices are {', '.join(devices)}", stacklevel=3)
-    return "cpu"
+        chosen = settings.with_keywords(
+            {"device": f"{device}:{options['device_id']}" if "device_id" in options and device != "cpu" else device}
+        )
+        try:
+            chosen.check_device()
+        except _native.Error as error:
+            warnings.warn(f"{name} is not available: {error}", stacklevel=3)
+            continue
+        if unknown := sorted(set(options) - {"device_id"}):
+            warnings.warn(f"the options {unknown} of {name} have no effect", stacklevel=3)
+        return chosen
+    return settings.with_keywords({"device": "cpu"})
 
 
 class InferenceSession(_native.InferenceSession):
@@ -117,7 +125,7 @@ class InferenceSession(_native.InferenceSession):
     ) -> None:
         loaded, settings = _load(model, keywords)
         if providers and "device" not in keywords:
-            settings = settings.with_keywords({"device": _choose_device(providers, settings.devices())})
+            settings = _with_provider(settings, providers)
         super().__init__(loaded, settings, _names(fetch))
         self._device = settings.device
 
