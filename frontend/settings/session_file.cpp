@@ -17,8 +17,9 @@ namespace {
 
 using namespace keys;
 
-const Names top_keys = {"model",     "plugins",  "packs", "device", "fallback", "threads", "seed",  "optimize",
-                        "precision", "replicas", "data",  "train",  "options",  "output",  "state", "memory_limit", "adapter"};
+const Names top_keys = {"model",   "plugins",  "packs",     "device",       "fallback", "threads",
+                        "seed",    "optimize", "precision", "replicas",     "data",     "train",
+                        "options", "output",   "state",     "memory_limit", "adapter"};
 const Names train_keys = {"loss",           "optimizer",       "schedule",       "epochs",        "steps",
                           "accumulate",     "clip_grad_norm",  "init",           "freeze",        "trainable",
                           "metrics",        "checkpoint",      "validate_every", "recompute",     "best",

@@ -86,7 +86,7 @@ class BackwardSweep : Sweep<T> {
     zero_weight_gradients();
     this->read_states(y_h_grad_input, state_grads_);
     for (int64_t index = ceil_div(schedule.steps(), layer.chunk) - 1; index >= 0; --index) {
-      const Span chunk = Span{index * layer.chunk, (index + 1) * layer.chunk}.below(schedule.steps());
+      const Interval chunk = Interval{index * layer.chunk, (index + 1) * layer.chunk}.below(schedule.steps());
       const bool ends_segment = chunk.end % layer.segment == 0 || chunk.end == schedule.steps();
       if (ends_segment && layer.recompute != Recompute::none) {
         recompute({chunk.begin / layer.segment * layer.segment, chunk.end});
@@ -140,7 +140,7 @@ class BackwardSweep : Sweep<T> {
   }
 
   /// Restores what the tape lacks of a segment, from its checkpoint.
-  void recompute(Span segment) {
+  void recompute(Interval segment) {
     states.origin = segment.begin;
     this->copy_states(this->checkpoint(tape_, segment.begin), this->rows(segment.begin), states.rows);
     for (int64_t step = segment.begin; step < segment.end; ++step) {
@@ -149,14 +149,14 @@ class BackwardSweep : Sweep<T> {
         this->replay(step);
         continue;
       }
-      if (step % layer.chunk == 0) this->project(Span{step, step + layer.chunk}.below(segment.end));
+      if (step % layer.chunk == 0) this->project(Interval{step, step + layer.chunk}.below(segment.end));
       this->advance(step);
     }
   }
 
   void add_output_gradient(int64_t step) const {
     const T* y_grad = call.template in<T>(y_grad_input);
-    const Span rows = this->rows(step);
+    const Interval rows = this->rows(step);
     for (int64_t row = rows.begin; row < rows.end && y_grad != nullptr; ++row) {
       const T* given = y_grad + this->place(layer.y, step, row);
       T* h_grad = state_grads_[row];
@@ -191,7 +191,7 @@ class BackwardSweep : Sweep<T> {
     }
   }
 
-  int64_t row_count(Span steps) const { return schedule.offset(steps.end) - schedule.offset(steps.begin); }
+  int64_t row_count(Interval steps) const { return schedule.offset(steps.end) - schedule.offset(steps.begin); }
 
   /// A slot of the gate gradients from a step on, for the units whose weight gradients this thread sums.
   Matrix<T> summed_grads(int64_t step, int slot) const {
@@ -200,7 +200,7 @@ class BackwardSweep : Sweep<T> {
   }
 
   /// Adds to a gate's rows of W's or R's gradient, given the packed rows that they multiplied.
-  void add_to_weight(int index, int gate, Span steps, int slot, const T* multiplied, int64_t width) const {
+  void add_to_weight(int index, int gate, Interval steps, int slot, const T* multiplied, int64_t width) const {
     add_outer_products(Product<T>{.m = summed_units_.size(),
                                   .n = width,
                                   .k = row_count(steps),
@@ -212,7 +212,7 @@ class BackwardSweep : Sweep<T> {
                                   .bf16 = cell_.bf16});
   }
 
-  void add_column_sums(Span steps, int slot, T* sums) const {
+  void add_column_sums(Interval steps, int slot, T* sums) const {
     static constexpr T one = 1;
     multiply_serial(Product<T>{.m = 1,
                                .n = summed_units_.size(),
@@ -223,8 +223,8 @@ class BackwardSweep : Sweep<T> {
                                .accumulate = true});
   }
 
-  void add_to_r(int gate, Span chunk) const {
-    const Span steps{this->starts_from_zero(chunk.begin) ? 1 : chunk.begin, chunk.end};
+  void add_to_r(int gate, Interval chunk) const {
+    const Interval steps{this->starts_from_zero(chunk.begin) ? 1 : chunk.begin, chunk.end};
     if (steps.size() == 0) return;
     const Cell::Recurrence recurrence = cell_.recurrence(gate);
     if (gate == 0 || recurrence.reads_spare) {
@@ -235,7 +235,7 @@ class BackwardSweep : Sweep<T> {
     add_to_weight(r_grad, gate, steps, recurrence.slot, packed_states_, layer.hidden);
   }
 
-  void add_to_biases(int gate, Span chunk) const {
+  void add_to_biases(int gate, Interval chunk) const {
     T* input_bias = weight_rows(b_grad, 2 * cell_.gates(), gate, 1);
     T* recurrent_bias = weight_rows(b_grad, 2 * cell_.gates(), cell_.gates() + gate, 1);
     add_column_sums(chunk, gate, input_bias);
@@ -246,7 +246,7 @@ class BackwardSweep : Sweep<T> {
     }
   }
 
-  void add_weight_gradients(Span chunk) const {
+  void add_weight_gradients(Interval chunk) const {
     if (output(w_grad) != nullptr) {
       const int64_t count = this->gather_inputs(chunk, {0, layer.batch});
       pack_matrix({inputs.data, inputs.stride}, count, layer.inputs, packed_inputs_, cell_.bf16);
@@ -263,9 +263,9 @@ class BackwardSweep : Sweep<T> {
   }
 
   /// The threads divide the chunk's rows.
-  void write_input_gradient(Span chunk) const {
-    const Span all{schedule.offset(chunk.begin), schedule.offset(chunk.end)};
-    const Span mine = all.part(share.peer, share.peers());
+  void write_input_gradient(Interval chunk) const {
+    const Interval all{schedule.offset(chunk.begin), schedule.offset(chunk.end)};
+    const Interval mine = all.part(share.peer, share.peers());
     const Rows<T> grads = gate_grads_.rows.from(mine.begin - all.begin);
     for (int gate = 0; gate < cell_.gates(); ++gate) {
       multiply_serial(Product<T>{.m = mine.size(),
@@ -288,7 +288,7 @@ class BackwardSweep : Sweep<T> {
 
   const Cell& cell_;
   T* tape_;
-  Span summed_units_;  // whose weight gradients this thread sums over all rows
+  Interval summed_units_;  // whose weight gradients this thread sums over all rows
   Ring<T> gate_grads_;
   Rows<T> state_grads_;
   GateMatrices<T> input_weights_;

@@ -76,7 +76,7 @@ void Sweep<T>::read_states(int first, Rows<T> to) const {
 }
 
 template <class T>
-void Sweep<T>::write_states(Rows<T> from, Span rows, int first) const {
+void Sweep<T>::write_states(Rows<T> from, Interval rows, int first) const {
   for (int slot = 0; slot < layer.cell.state_slots() && rows.size() > 0; ++slot) {
     T* output = call.out<T>(first + slot);
     for (int64_t row = rows.begin; row < rows.end && output != nullptr; ++row) {
@@ -87,7 +87,7 @@ void Sweep<T>::write_states(Rows<T> from, Span rows, int first) const {
 }
 
 template <class T>
-void Sweep<T>::copy_states(Rows<T> from, Span rows, Rows<T> to) const {
+void Sweep<T>::copy_states(Rows<T> from, Interval rows, Rows<T> to) const {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     for (int slot = 0; slot < layer.cell.state_slots(); ++slot) {
       const int64_t column = slot * layer.slot + share.units.begin;
@@ -97,7 +97,7 @@ void Sweep<T>::copy_states(Rows<T> from, Span rows, Rows<T> to) const {
 }
 
 template <class T>
-void Sweep<T>::zero_padding(T* tensor, const Placement& placement, Span features) const {
+void Sweep<T>::zero_padding(T* tensor, const StepStrides& placement, Interval features) const {
   for (int64_t row = share.rows.begin; row < share.rows.end; ++row) {
     for (int64_t t = schedule.length(row); t < layer.steps; ++t) {
       std::fill_n(tensor + placement.at(t, direction, schedule.sequence(row)) + features.begin, features.size(), T{0});
@@ -106,9 +106,9 @@ void Sweep<T>::zero_padding(T* tensor, const Placement& placement, Span features
 }
 
 template <class T>
-int64_t Sweep<T>::gather_inputs(Span steps, Span some_rows) const {
+int64_t Sweep<T>::gather_inputs(Interval steps, Interval some_rows) const {
   const T* x = call.in<T>(x_input);
-  const Placement shared_by_directions{layer.x.time, 0, layer.x.batch};
+  const StepStrides shared_by_directions{layer.x.time, 0, layer.x.batch};
   int64_t count = 0;
   for (int64_t step = steps.begin; step < steps.end; ++step) {
     for (int64_t row = some_rows.begin; row < std::min(some_rows.end, schedule.rows(step)); ++row) {
@@ -119,7 +119,7 @@ int64_t Sweep<T>::gather_inputs(Span steps, Span some_rows) const {
 }
 
 template <class T>
-void Sweep<T>::project(Span steps) const {
+void Sweep<T>::project(Interval steps) const {
   const ForwardWeights<T> weights(layer.cell, layer.inputs, layer.hidden, packed_weights);
   // A thread's rows of several steps are adjacent only if it has them all.
   const int64_t at_once = share.split.rows == 1 ? steps.size() : 1;
@@ -238,10 +238,10 @@ class ForwardKernel {
   void run(const Sweep<T>& sweep, T* checkpoints, T* y) const {
     const Schedule& schedule = sweep.schedule;
     sweep.read_states(initial_h_input, sweep.states.rows);
-    Span running = sweep.share.rows;
+    Interval running = sweep.share.rows;
     for (int64_t step = 0;; ++step) {
       const Rows<T> state = sweep.states.at(schedule, step);
-      const Span ended{std::max(running.begin, sweep.rows(step).end), running.end};
+      const Interval ended{std::max(running.begin, sweep.rows(step).end), running.end};
       sweep.write_states(state, ended, y_h_output);
       if (step == schedule.steps()) break;
       running = sweep.rows(step);
@@ -250,7 +250,7 @@ class ForwardKernel {
       }
 
       sweep.share.meet_units(schedule);
-      if (step % layer_.chunk == 0) sweep.project(Span{step, step + layer_.chunk}.below(schedule.steps()));
+      if (step % layer_.chunk == 0) sweep.project(Interval{step, step + layer_.chunk}.below(schedule.steps()));
       sweep.advance(step);
 
       if (y == nullptr) continue;

@@ -124,7 +124,8 @@ Layer::Layer(const Signature& node, CellKind kind)
   // A direction's stride in X serves X's gradient, which has a part for each.
   const Strides x_strides = row_major(node.input(x_input).shape());
   x = {x_strides[axes.x_time], node.input(x_input).count(), x_strides[1 - axes.x_time]};
-  state = axes.state_direction == 0 ? Placement{0, batch * hidden, hidden} : Placement{0, hidden, directions * hidden};
+  state =
+      axes.state_direction == 0 ? StepStrides{0, batch * hidden, hidden} : StepStrides{0, hidden, directions * hidden};
   const Shape sizes = {steps, directions, batch};
   Strides y_strides = sizes;
   for (int64_t axis = 2, stride = hidden; axis >= 0; --axis) {

@@ -39,7 +39,7 @@ inline Cell read_cell(const Signature& node, CellKind kind) {
 int direction_count(const AttributeReader& node);
 
 /// Where a tensor keeps the features of a time step, a direction and a sequence.
-struct Placement {
+struct StepStrides {
   int64_t at(int64_t t, int64_t d, int64_t b) const { return t * time + d * direction + b * batch; }
 
   int64_t time;
@@ -83,9 +83,9 @@ struct Layer {
   int64_t batch;
   int64_t inputs;
   int64_t hidden;
-  Placement x;
-  Placement y;
-  Placement state;
+  StepStrides x;
+  StepStrides y;
+  StepStrides state;
 
   int64_t slot;  // `hidden`, padded
   int64_t input_stride;

@@ -90,8 +90,8 @@ Share::Share(const Layer& layer, const Split& split, const Team& team)
       peer(team.index % peers()),
       unit_part(peer / split.rows),
       row_part(peer % split.rows),
-      directions(Span{0, layer.directions}.part(team.index / peers(), split.directions)),
-      units(Span{0, round_up(layer.hidden, vector_width())}.part(unit_part, split.units, unit_granule())),
-      rows(Span{0, layer.batch}.part(row_part, split.rows)) {}
+      directions(Interval{0, layer.directions}.part(team.index / peers(), split.directions)),
+      units(Interval{0, round_up(layer.hidden, vector_width())}.part(unit_part, split.units, unit_granule())),
+      rows(Interval{0, layer.batch}.part(row_part, split.rows)) {}
 
 }  // namespace tenon

@@ -5,15 +5,15 @@
 
 namespace tenon {
 
-struct Span {
+struct Interval {
   int64_t size() const { return end - begin; }
   /// One of `parts` nearly equal pieces, whose edges are multiples of `granule` from `begin`.
-  Span part(int64_t index, int64_t parts, int64_t granule = 1) const {
+  Interval part(int64_t index, int64_t parts, int64_t granule = 1) const {
     const int64_t granules = ceil_div(size(), granule);
     const auto edge = [&](int64_t i) { return std::min(end, begin + granules * i / parts * granule); };
     return {edge(index), edge(index + 1)};
   }
-  Span below(int64_t limit) const { return {std::min(begin, limit), std::min(end, limit)}; }
+  Interval below(int64_t limit) const { return {std::min(begin, limit), std::min(end, limit)}; }
 
   int64_t begin = 0;
   int64_t end = 0;
@@ -101,9 +101,9 @@ struct Share {
   int peer;  // among the threads of the direction
   int unit_part;
   int row_part;
-  Span directions;
-  Span units;  // padded to whole vectors
-  Span rows;
+  Interval directions;
+  Interval units;  // padded to whole vectors
+  Interval rows;
 };
 
 /// A thread's units are a multiple of this: whole panels of the packed weights, and whole cache lines.

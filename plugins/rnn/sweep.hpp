@@ -38,9 +38,9 @@ struct Sweep {
   }
 
   /// This thread's rows among those that run at a step.
-  Span rows(int64_t step) const { return share.rows.below(schedule.rows(step)); }
+  Interval rows(int64_t step) const { return share.rows.below(schedule.rows(step)); }
   /// Where a row of a step lies in a tensor.
-  int64_t place(const Placement& tensor, int64_t step, int64_t row) const {
+  int64_t place(const StepStrides& tensor, int64_t step, int64_t row) const {
     return tensor.at(schedule.time(step, row, layer.is_reversed(direction)), direction, schedule.sequence(row));
   }
   Step<T> block(int64_t step, int phase) const;
@@ -51,15 +51,15 @@ struct Sweep {
   /// Copies this thread's block of states from the inputs at `first` and after it, which may be absent, or to such
   /// outputs.
   void read_states(int first, Rows<T> to) const;
-  void write_states(Rows<T> from, Span rows, int first) const;
-  void copy_states(Rows<T> from, Span rows, Rows<T> to) const;
+  void write_states(Rows<T> from, Interval rows, int first) const;
+  void copy_states(Rows<T> from, Interval rows, Rows<T> to) const;
   /// Zeroes some features of this thread's sequences past their ends.
-  void zero_padding(T* tensor, const Placement& placement, Span features) const;
+  void zero_padding(T* tensor, const StepStrides& placement, Interval features) const;
 
   /// Copies some rows of these steps of X to `inputs`, one after the other, and returns their number.
-  int64_t gather_inputs(Span steps, Span some_rows) const;
+  int64_t gather_inputs(Interval steps, Interval some_rows) const;
   /// Starts the gates of up to a chunk of steps as x W + bias.
-  void project(Span steps) const;
+  void project(Interval steps) const;
   /// Completes a step's gates and computes the next state, which other threads may read after share.meet_units().
   void advance(int64_t step) const;
   /// Computes the next state from gates that are complete.
@@ -80,13 +80,13 @@ struct Sweep {
   const Schedule& schedule;
   const Share& share;
   int direction;
-  Span units;  // this thread's, without the padding
+  Interval units;  // this thread's, without the padding
   T* packed_weights;
   T* peepholes;
   Rows<T> inputs;
   Ring<T> gates;
-  Span gate_units;  // those that a slot of `gates` holds: all, or only this thread's
-  Ring<T> states;   // a step's rows hold the state that it starts from
+  Interval gate_units;  // those that a slot of `gates` holds: all, or only this thread's
+  Ring<T> states;       // a step's rows hold the state that it starts from
 };
 
 /// The kernels of the forward ops and of ai.tenon.RecurrentGrad.

@@ -16,7 +16,7 @@ struct GateMatrices {
   Matrix<T> operator()(int gate, int64_t column) const { return Matrix<T>::from_packed(panels(gate, column)); }
 
   /// Packs some columns of a gate's matrix, with zeros for those that it lacks.
-  void pack(int gate, const Matrix<T>& matrix, Span some) const {
+  void pack(int gate, const Matrix<T>& matrix, Interval some) const {
     const int64_t count = some.below(columns).size();
     if (count == 0) return;
     T* first = panels(gate, some.begin);
@@ -48,7 +48,7 @@ struct ForwardWeights {
         biases{recurrent.panels(cell.gates(), 0), GateMatrices<T>::padded(hidden)} {}
 
   /// Packs some units of a gate from ONNX's tensors, of which b may be null.
-  void pack(const T* w, const T* r, const T* b, int direction, int gate, Span units) const {
+  void pack(const T* w, const T* r, const T* b, int direction, int gate, Interval units) const {
     const int64_t hidden = recurrent.depth;
     const int64_t first_row = (direction * cell.gates() + gate) * hidden;
     input.pack(gate, {w + first_row * input.depth, 1, input.depth}, units);

@@ -64,7 +64,9 @@ def time_jpeg(folder):
     start = time.process_time()
     for file in (folder / "photos").iterdir():
         np.asarray(Image.open(file).resize((224, 224), Image.BILINEAR), np.float32)
-    print(f"a JPEG: {seconds / PHOTOS * 1e3:.2f} ms, and in Pillow {(time.process_time() - start) / PHOTOS * 1e3:.2f} ms")
+    print(
+        f"a JPEG: {seconds / PHOTOS * 1e3:.2f} ms, and in Pillow {(time.process_time() - start) / PHOTOS * 1e3:.2f} ms"
+    )
 
 
 if __name__ == "__main__":
