@@ -53,3 +53,36 @@ def test_graphcore_losses(reduction, reduce, shape):
     x = random(*shape)
     Op("ai.graphcore.L1", x, reduction=reduction, **{"lambda": 0.25}).check(reduce(0.25 * abs(x)))
     Op("ai.graphcore.IdentityLoss", x, reduction=reduction).check(reduce(x))
+
+
+def test_huber():
+    x, target = 2 * random(5, 4), random(5, 4)
+    size = np.abs(x - target.astype(float))
+    expected = np.where(size < 0.7, size**2 / 2, 0.7 * (size - 0.35)).sum()
+    Op("ai.tenon.HuberLoss", x, target, delta=0.7).check(expected, 20.0, wrt=[0])
+
+
+@pytest.mark.parametrize("alpha", [0.25, -1.0])
+def test_sigmoid_focal(alpha):
+    x, y = random(5, 3), random(5, 3) > 0
+    right = np.where(y, 1, 0) + np.where(y, -1, 1) / (1 + np.exp(x.astype(float)))
+    weights = np.where(y, alpha, 1 - alpha) if alpha >= 0 else 1
+    expected = -(weights * (1 - right) ** 1.5 * np.log(right)).sum()
+    Op("ai.tenon.SigmoidFocalLoss", x, y, alpha=alpha, gamma=1.5).check(expected, 15.0, wrt=[0])
+
+
+def softmax(x):
+    return np.exp(x.astype(float)) / np.exp(x.astype(float)).sum(axis=-1, keepdims=True)
+
+
+def test_kl_divergence_skips_absent_classes():
+    p, q = softmax(random(2, 3)), np.float32([[0.5, 0.5, 0], [0, 0, 1]])
+    expected = 0.5 * np.log(0.25 / p[0, 0] / p[0, 1]) - np.log(p[1, 2])
+    Op("ai.tenon.KlDivLoss", np.log(p), q, reduction="batchmean").check(expected, 2.0, wrt=[0])
+
+
+def test_kl_divergence_between_logits():
+    x, y = random(4, 5), random(4, 5)
+    p, q = softmax(x / 2), softmax(y / 2)
+    case = Op("ai.tenon.KlDivLoss", x, y, from_logits=1, log_target=1, temperature=2.0)
+    case.check((q * np.log(q / p)).sum(), 20.0, wrt=[0])
