@@ -35,7 +35,12 @@ std::set<std::string> devices_of(const OpInfo& op) {
   return devices;
 }
 
+/// The expansion of an optimizer or a metric is not meant to be differentiated, and seldom can be.
 std::string gradient_text(const OpInfo& op) {
+  const auto is_outside_the_loss = [](const std::string& role) {
+    return role.starts_with("optimizer:") || role.starts_with("metric");
+  };
+  if (std::ranges::any_of(op.roles, is_outside_the_loss)) return "no";
   return !op.gradient_pack.empty() ? "yes" : !op.expansion_pack.empty() ? "by expansion" : "no";
 }
 

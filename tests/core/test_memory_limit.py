@@ -90,7 +90,7 @@ def test_accumulating_and_evaluating_share_the_limit(device):
         first, second = batch_of(rows), batch_of(rows)
         assert limited.accumulate(first) == pytest.approx(free.accumulate(first), rel=1e-6)
         assert_same_training(limited, free, [second])
-        assert limited.evaluate(first)["loss"] == pytest.approx(free.evaluate(first)["loss"], rel=1e-6)
+        assert limited.evaluate(first)["val_loss"] == pytest.approx(free.evaluate(first)["val_loss"], rel=1e-6)
 
 
 @pytest.mark.parametrize("device", DEVICES)
