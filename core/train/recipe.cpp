@@ -35,6 +35,14 @@ std::vector<std::string> keys_of_measure(const OpEntry& op, std::vector<std::str
   return keys_of(op, std::move(keys));
 }
 
+/// If the term's op has a key `factor`, that is the op's own.
+double read_factor(const OpEntry* op, const Setting& term) {
+  const Setting& factor = term["factor"];
+  if (!factor || (op != nullptr && std::ranges::count(keys_of_measure(*op, {}), "factor") > 0)) return 1;
+  if (!std::isfinite(factor.as_real())) factor.refuse("must be finite");
+  return factor.as_real();
+}
+
 Measure read_measure(const OpEntry& op, std::string name, const Setting& loss) {
   Measure measure{std::move(name), &op};
   for (const Parameter& input : op.inputs) {
@@ -74,7 +82,7 @@ Setting with_keys_of_loss(Setting metric, const std::vector<Setting>& terms) {
       entry.key = "loss";
       entry.text = lowercase(entry.text);
     }
-    if (entry.key != "reduction" && !metric[entry.key]) metric.items.push_back(std::move(entry));
+    if (!metric[entry.key]) metric.items.push_back(std::move(entry));
   }
   return metric;
 }
@@ -110,8 +118,7 @@ Recipe::Recipe(const TrainingOptions& options, const Registry& registry) {
   require(!terms.empty(), "train.loss is missing");
   for (const Setting& term : terms) {
     losses.push_back(read_loss(term, registry));
-    if (term["factor"]) losses.back().factor = term["factor"].as_real();
-    if (!std::isfinite(losses.back().factor)) term["factor"].refuse("must be finite");
+    losses.back().factor = read_factor(losses.back().op, term);
   }
   for (const Setting& given : one_or_more(options.metrics)) {
     Measure metric = read_metric(given, terms, registry);

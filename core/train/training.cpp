@@ -228,10 +228,11 @@ std::map<std::string, double> TrainingSession::finish_validation() {
   return results;
 }
 
-Names TrainingSession::own_losses() const {
+Names TrainingSession::dispensable_losses() const {
+  const Recipe& recipe = state_->setup.recipe;
   Names outputs;
-  for (const Measure& term : state_->setup.recipe.losses) {
-    if (term.op == nullptr) outputs.push_back(term.operands[0]);
+  for (const Measure& term : recipe.losses) {
+    if (term.op == nullptr && !recipe.metrics.empty()) outputs.push_back(term.operands[0]);
   }
   return outputs;
 }

@@ -93,7 +93,7 @@ void forget_tuning(TrainingOptions& training) {
   training.lora = training.head = training.trainable = training.freeze = training.optimizer = {};
 }
 
-/// Training leaves the model's own loss out of what it saves, so that it needs no labels.
+/// Training with metrics leaves the model's own loss out of what it saves, so that it needs no labels.
 bool lacks_own_loss(const Model& model, const Setting& loss) {
   Strings values = output_names(model);
   for (const NodeOutline& node : nodes_of(model)) values.insert(values.end(), node.outputs.begin(), node.outputs.end());

@@ -69,7 +69,7 @@ void save_finite_model(const TrainingSession& session, const std::filesystem::pa
                        const SessionOptions& options) {
   finite_state(session);
   const bool as_parameters = is_safetensors(file);
-  if (!as_parameters && !has_adapter(session) && session.own_losses().empty()) return session.save(file);
+  if (!as_parameters && !has_adapter(session) && session.dispensable_losses().empty()) return session.save(file);
   const Model model = shipped_model(session, options);
   if (session.replicas().leads()) as_parameters ? save_framework_weights(model, file, options) : model.save(file);
 }

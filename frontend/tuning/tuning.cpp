@@ -142,7 +142,7 @@ bool has_adapter(const TrainingSession& session) {
 }
 
 Model shipped_model(const TrainingSession& session, const SessionOptions& options) {
-  const Model model = tuning::without_losses(session.model(), session.own_losses());
+  const Model model = tuning::without_losses(session.model(), session.dispensable_losses());
   return has_adapter(session) ? tuning::merged({model, options}) : model;
 }
 

@@ -24,12 +24,12 @@ Values expand_group_normalization(Rule& r) {
 Values expand_batch_normalization(Rule& r) {
   require(r.output_count() == 1 || r.output_count() == 5, "it has ", r.output_count(), " outputs, but makes 1 or 5");
   const Attribute epsilon("epsilon", r.attribute<double>("epsilon"));
-  if (r.output_count() == 1) return emit("BatchNormalization", r.inputs(), {epsilon});
-
-  // From zeros and with no momentum, ONNX's running statistics are the batch's own.
   const Value x = r.input(0);
   const Value mean = widened(r.input(3));
-  const Value variance = widened(r.input(4));
+  const Value variance = cast(r.input(4), mean.dtype());
+  if (r.output_count() == 1) return emit("BatchNormalization", {x, r.input(1), r.input(2), mean, variance}, {epsilon});
+
+  // From zeros and with no momentum, ONNX's running statistics are the batch's own.
   const Values batch =
       emit(3, "BatchNormalization", {x, r.input(1), r.input(2), zeros_like(mean), zeros_like(variance)},
            {epsilon, {"momentum", 0.0}, {"training_mode", 1}});
@@ -37,12 +37,9 @@ Values expand_batch_normalization(Rule& r) {
   const Value unbiased = batch[2] * where(count > 1, count / (count - 1), 1);
   // An empty batch has no statistics, and leaves the running ones as they are.
   const Value step = cast(count > 0, mean.dtype()) * (1 - r.attribute<double>("momentum"));
-  Values results = {batch[0]};
-  for (const Value statistic :
-       {mean + (batch[1] - mean) * step, variance + (unbiased - variance) * step, batch[1], unbiased}) {
-    results.push_back(cast(statistic, r.input(3).dtype()));
-  }
-  return results;
+  const auto like = [&](int input, Value statistic) { return cast(statistic, r.input(input).dtype()); };
+  return {batch[0], like(3, mean + (batch[1] - mean) * step), like(4, variance + (unbiased - variance) * step),
+          like(3, batch[1]), like(4, unbiased)};
 }
 
 Values expand_normalize_image(Rule& r) {
@@ -183,16 +180,17 @@ TENON_OPS(pack) {
       .type("T", floats)
       .type("T1", floats)
       .type("T2", floats)
+      .type("T3", floats)
       .input("x", "T")
       .input("scale", "T1")
       .input("bias", "T1")
       .state("mean", "T2", 1, param::setting)
-      .state("var", "T2", 2, param::setting)
+      .state("var", "T3", 2, param::setting)
       .output("y", "T")
       .output("new_mean", "T2", statistic)
-      .output("new_var", "T2", statistic)
+      .output("new_var", "T3", statistic)
       .output("saved_mean", "T2", statistic)
-      .output("saved_var", "T2", statistic)
+      .output("saved_var", "T3", statistic)
       .attribute("epsilon", 1e-5F)
       .attribute("momentum", 0.9F)
       .optional<int64_t>("unbiased_variance")

@@ -49,8 +49,7 @@ Values expand_reduce_median(Rule& r) {
   const Value x = r.input(0);
   Ints order(x.rank());
   std::iota(order.begin(), order.end(), 0);
-  Ints axes = distinct_axes(r.attribute_or("axes", Ints()), x.rank(), "axes");
-  if (axes.empty()) axes = order;
+  const Ints axes = distinct_axes(r.attribute_or("axes", order), x.rank(), "axes");
   for (const int64_t axis : axes) {
     require(x.dim(axis) != 0, "axis ", axis, " of the shape ", x.dims(), " is empty, and so has no median");
     std::erase(order, axis);

@@ -43,6 +43,9 @@ constexpr IndexedOp indexed_ops[] = {
 constexpr const char* combining_ops[] = {"Add", "Sub",  "Mul",     "Div",    "Mod",   "Max",
                                          "Min", "Less", "Greater", "Concat", "Where", "Equal"};
 
+constexpr const char* reductions[] = {"ReduceL1",   "ReduceL2",  "ReduceLogSum", "ReduceLogSumExp", "ReduceMax",
+                                      "ReduceMean", "ReduceMin", "ReduceProd",   "ReduceSum",       "ReduceSumSquare"};
+
 Values emit_again(const Rule& r, const Values& inputs) {
   return emit(r.output_count(), r.is("Scatter") ? "ScatterElements" : r.op_type(), inputs,
               r.attributes({builder_mark}));
@@ -91,17 +94,36 @@ Values read_batch_normalization(const Rule& r) {
   const bool is_mixed = r.input(1).dtype() != r.input(2).dtype() || r.input(3).dtype() != r.input(4).dtype();
   const bool tracks = is_marked(r) && r.output_count() == 5;
   if (!tracks && !(is_mixed && r.output_count() == 1)) return {};
-  if (r.attribute_or("spatial", 1) == 0 || r.attribute_or("is_test", 0) != 0 || r.attribute_or("training_mode", 0) != 0)
-    return {};
+  if (r.attribute_or("is_test", 0) != 0 || r.attribute_or("training_mode", 0) != 0) return {};
   Values inputs = r.inputs();
-  for (const int i : {1, 3}) {
-    if (inputs[i].dtype() == inputs[i + 1].dtype()) continue;
-    require(i == 1 || !tracks, "mean and var have two types, ", inputs[i].dtype(), " and ", inputs[i + 1].dtype());
-    inputs[i] = widened(inputs[i]);
-    inputs[i + 1] = widened(inputs[i + 1]);
+  if (inputs[1].dtype() != inputs[2].dtype()) {
+    for (const int i : {1, 2}) inputs[i] = widened(inputs[i]);
   }
-  return emit(r.output_count(), "ai.graphcore.BatchNormalization", inputs,
-              {{"epsilon", r.attribute<double>("epsilon")}, {"momentum", r.attribute<double>("momentum")}});
+  const Attributes attributes = {{"epsilon", r.attribute<double>("epsilon")},
+                                 {"momentum", r.attribute<double>("momentum")}};
+  if (r.attribute_or("spatial", 1) != 0)
+    return emit(r.output_count(), "ai.graphcore.BatchNormalization", inputs, attributes);
+
+  // Each element of a sample is a channel.
+  for (int i = 0; i < 5; ++i) inputs[i] = i == 0 ? emit("Flatten", {inputs[i]}) : reshape(inputs[i], ints({-1}));
+  Values results = emit(r.output_count(), "ai.graphcore.BatchNormalization", inputs, attributes);
+  for (int i = 0; i < r.output_count(); ++i) results[i] = reshape(results[i], shape_of(r.input(i == 0 ? 0 : 3)));
+  return results;
+}
+
+/// An empty list of axes means none, where ONNX takes it for all.
+Values read_reduction(const Rule& r) {
+  if (!is_marked(r) || !r.input(0) || !r.has_attribute("axes") || !r.attribute<Ints>("axes").empty()) return {};
+  return reduce(r.op_type(), unsqueeze(r.input(0), {-1}), {-1});
+}
+
+/// The bounds of float16 may be float32.
+Values read_clip(const Rule& r) {
+  Values inputs = r.inputs();
+  const auto is_wide = [](Value x) { return has_type(x, DType::float32); };
+  if (!has_type(r.input(0), DType::float16) || std::ranges::none_of(inputs, is_wide)) return {};
+  for (Value& bound : inputs) bound = is_wide(bound) ? cast(bound, DType::float16) : bound;
+  return emit_again(r, inputs);
 }
 
 /// The scales, with 1 where an axis keeps its length.
@@ -182,6 +204,8 @@ Values read_node(Rule& r) {
   if (r.is("Resize")) return read_resize(r);
   if (r.is("ConvTranspose")) return read_conv_transpose(r);
   if (r.is("Scan")) return read_scan(r);
+  if (r.is("Clip")) return read_clip(r);
+  if (r.op_type().starts_with("Reduce")) return read_reduction(r);
   for (const IndexedOp& op : indexed_ops) {
     if (r.is(op.name)) return with_wide_indices(r, op);
   }
@@ -202,7 +226,8 @@ TENON_OPS(pack) {
                         .simplify(read_node)
                         .expansion([](Rule& r) { return r.input(0); });
   const auto reads = [&](const char* op) { reader.role(text("import:", op).c_str()); };
-  for (const char* op : {"BatchNormalization", "Resize", "ConvTranspose", "Scan"}) reads(op);
+  for (const char* op : {"BatchNormalization", "Resize", "ConvTranspose", "Scan", "Clip"}) reads(op);
+  for (const char* op : reductions) reads(op);
   for (const char* op : combining_ops) reads(op);
   for (const IndexedOp& op : indexed_ops) reads(op.name);
 }

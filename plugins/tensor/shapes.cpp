@@ -179,7 +179,8 @@ TENON_OPS(pack) {
                .output("reshaped", "T")
                .attribute("allowzero", 0),
            infer_reshape)
-      .example("[2, 3, 4], [2]{0, -1}");
+      .example("[2, 3, 4], [2]{0, -1}")
+      .example("[2, 3, 4], [2]{4, 6}");
 
   reshapes(pack.op("Flatten", 1)
                .doc("A matrix whose rows are the axes before `axis`, and whose columns are the rest.")

@@ -128,8 +128,8 @@ class TrainingSession {
   Tensors run(const Tensors& inputs, const std::vector<std::string>& fetch);
   const std::vector<ValueInfo>& model_inputs() const;
   const std::vector<ValueInfo>& model_outputs() const;
-  /// The terms of the loss that the model computes itself.
-  std::vector<std::string> own_losses() const;
+  /// The terms of the loss that the model computes itself, if a metric shows that another of its values is the result.
+  std::vector<std::string> dispensable_losses() const;
   /// Frees the compiled steps, with their packed weights and their working memory. A later call compiles them again.
   void release_programs();
 

@@ -24,8 +24,8 @@ struct Tuning {
 /// A session of that model.
 TrainingSession open_training(const Model& base, const SessionOptions& options, const TrainingOptions& training);
 
-/// What a session has trained, in the form to ship: an adapter is merged into float weights, and a loss of the model's
-/// own is gone if that spares an input. All replicas call it.
+/// What a session has trained, in the form to ship: an adapter is merged into float weights, and its dispensable
+/// losses are gone if that spares an input. All replicas call it.
 Model shipped_model(const TrainingSession& session, const SessionOptions& options = {});
 
 bool has_adapter(const TrainingSession& session);

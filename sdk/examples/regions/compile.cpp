@@ -115,7 +115,7 @@ class Compiler {
 bool Network::claims(const Node& node, const tenon::Options& options) {
   const Value x = node.input(0);
   if (!is_image(x) || node.output(1)) return false;
-  if (node.is("Conv")) return has_constant_weights(node) && has_plain_window(node);
+  if (node.is("Conv")) return has_constant_weights(node) && node.input(1).count() > 0 && has_plain_window(node);
   if (node.is("MaxPool")) return has_plain_window(node) && node.attribute_or("dilations", Ints{1, 1}) == Ints{1, 1};
   if (node.is("Add")) return is_image(node.input(1)) && x.dims() == node.input(1).dims();
   if (!node.is("BatchNormalization")) return node.is("Relu") || node.is("GlobalAveragePool");

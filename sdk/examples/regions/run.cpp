@@ -1,6 +1,8 @@
 // Layers become oneDNN's primitives once the shapes are known. Between them, the channels come last in memory.
 #include <omp.h>
 
+#include <algorithm>
+#include <cmath>
 #include <dnnl.hpp>
 #include <unordered_map>
 
@@ -53,10 +55,7 @@ class Primitives {
     switch (layer.kind) {
       case Layer::Kind::conv: return add_conv(layer, x, weights);
       case Layer::Kind::max_pool: return add_pool(algorithm::pooling_max, layer, x);
-      case Layer::Kind::global_mean: {
-        const Layer whole{layer.kind, layer.x, 0, 0, {x.sizes[2], x.sizes[3]}, {1, 1}, {1, 1}};
-        return add_pool(algorithm::pooling_avg_exclude_padding, whole, x);
-      }
+      case Layer::Kind::global_mean: return add_global_mean(layer, x);
       case Layer::Kind::add: return add_binary(algorithm::binary_add, layer, x, images_[layer.addend].data);
       case Layer::Kind::relu: return add_binary(algorithm::binary_max, layer, x, zero());
     }
@@ -129,6 +128,14 @@ class Primitives {
                                         dims(layer.strides), dims(layer.kernel), dims(layer.dilations, 1),
                                         dims(layer.pads_before), dims(layer.pads_after));
     steps_.push_back({Pooling(pool), {{DNNL_ARG_SRC, x.data}, {DNNL_ARG_DST, y}}});
+  }
+
+  void add_global_mean(const Layer& layer, const Image& x) {
+    const Layer whole{layer.kind, layer.x, 0, 0, {x.sizes[2], x.sizes[3]}, {1, 1}, {1, 1}};
+    if (x.sizes[2] * x.sizes[3] > 0) return add_pool(algorithm::pooling_avg_exclude_padding, whole, x);
+    // The library refuses the mean of no pixels.
+    const memory y = add_image({x.sizes[0], x.sizes[1], 1, 1});
+    std::fill_n(static_cast<float*>(y.get_data_handle()), x.sizes[0] * x.sizes[1], NAN);
   }
 
   void add_binary(algorithm how, const Layer& layer, const Image& x, memory other) {

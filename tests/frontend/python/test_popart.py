@@ -81,6 +81,29 @@ def test_arguments_come_in_poparts_order():
     assert_close(infer(builder, builder.aiGraphcore.scale([y], 0.5), x=x), expected)
 
 
+@pytest.mark.parametrize(
+    "opset, op, formula",
+    [
+        ("aiOnnx", "reducesum", np.positive),
+        ("aiOnnx", "reducel2", np.abs),
+        ("aiGraphcore", "reducemedian", np.positive),
+    ],
+)
+def test_an_empty_list_of_axes_reduces_nothing(opset, op, formula):
+    builder, x = popart.Builder(), random(2, 3)
+    y = getattr(getattr(builder, opset), op)([declare(builder, "x", x)], axes=[], keepdims=0)
+    assert_close(infer(builder, y if isinstance(y, str) else y[0], x=x), formula(x))
+
+
+@pytest.mark.parametrize("spatial", [0, 1])
+def test_the_running_variance_is_unbiased_and_keeps_its_type(spatial):
+    builder, x, shape = popart.Builder(opsets={"ai.onnx": 7}), random(4, 3, 2), (3,) if spatial else (3, 2)
+    dtypes = np.float16, np.float32, np.float16, np.float32
+    parameters = [builder.addInitializedInputTensor(np.ones(shape, dtype)) for dtype in dtypes]
+    outputs = builder.aiOnnx.batchnormalization([declare(builder, "x", x), *parameters], 5, 1e-5, 0.5, spatial)
+    assert_close(infer(builder, outputs[2], x=x), 0.5 + 0.5 * x.var((0, 2) if spatial else 0, ddof=1))
+
+
 def test_a_custom_op_needs_no_pack_until_a_session():
     builder = popart.Builder()
     (y,) = builder.customOp("Cube", 1, "com.absent", [declare(builder, "x", random(2))], {"power": 3})

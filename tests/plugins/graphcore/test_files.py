@@ -49,7 +49,7 @@ def test_float16_beside_float32():
     Op("Mul", x, np.float32([0.5]), fixed=True).check_values(x / 2)
     scale, bias, mean, variance = random(3, 1, dtype=np.float16), random(3, 1), random(3, 1), 1 + random(3, 1) ** 2
     case = Op("BatchNormalization", x, *(each[:, 0] for each in (scale, bias, mean, variance)))
-    case.check_values((x - mean) / np.sqrt(variance + 1e-5) * scale + bias)
+    case.check_values((x.astype(float) - mean) / np.sqrt(variance + 1e-5) * scale + bias)
 
 
 def test_resize_as_pytorch_does():

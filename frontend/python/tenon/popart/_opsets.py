@@ -74,7 +74,7 @@ _WITHOUT_INPUTS = ("RandomNormal", "RandomUniform")
 
 def _is_unset(op: str, attribute: str, value: Any) -> bool:
     """An empty list stands for the default, except where it has a meaning of its own."""
-    is_meant = attribute == "shape" or (attribute == "axes" and op.startswith("ai.graphcore.Dynamic"))
+    is_meant = attribute == "shape" or (attribute == "axes" and ("Dynamic" in op or "Reduce" in op))
     return isinstance(value, list) and not value and not is_meant
 
 
