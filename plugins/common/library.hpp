@@ -24,6 +24,8 @@ class Library {
     fail(what, " is missing: ", reason);
   }
 
+  bool has(const char* symbol) const { return dlsym(handle_, symbol) != nullptr; }
+
   void* find(const char* symbol) const {
     void* found = dlsym(handle_, symbol);
     require(found != nullptr, what_, " is too old: it has no ", symbol);

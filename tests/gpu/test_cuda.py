@@ -3,6 +3,7 @@
 import ctypes
 import os
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,12 +60,11 @@ def test_a_spoiled_capture_is_launched_directly(counting, monkeypatch):
 def test_the_callers_context_is_restored(driver):
     own, current = ctypes.c_void_p(), ctypes.c_void_p()
     driver.cuDevicePrimaryCtxRetain(ctypes.byref(own), 1)
-    driver.cuCtxPushCurrent_v2(own)
-    assert_trains_rightly()
-    driver.cuCtxPopCurrent_v2(ctypes.byref(current))
-    assert current.value == own.value
-    driver.cuCtxGetCurrent(ctypes.byref(current))
-    assert current.value is None
+    for context in (own, ctypes.c_void_p()):
+        driver.cuCtxSetCurrent(context)
+        assert_trains_rightly()
+        driver.cuCtxGetCurrent(ctypes.byref(current))
+        assert current.value == context.value
 
 
 def test_a_body_uploads_its_captures_once(counting):
@@ -125,7 +125,9 @@ def test_nvrtc_is_found_under_cuda_home(project, tmp_path):
     (folder / "libcuda.so.1").symlink_to(f"{os.environ['STAND_IN']}/libcuda.so.1")
     (tmp_path / "lib64").symlink_to(os.environ["STAND_IN"])
     places = {"LD_LIBRARY_PATH": folder, "CUDA_HOME": tmp_path, "XDG_CACHE_HOME": tmp_path / "cache"}
-    command = [TENON, "run", "relu.onnx", "-i", "train.npz", "--device", "cuda"]
+    # Without its cache, the loader does not find a real toolkit either.
+    loader = next(word for word in Path("/proc/self/maps").read_text().split() if "/ld-linux" in word)
+    command = [loader, "--inhibit-cache", TENON, "run", "relu.onnx", "-i", "train.npz", "--device", "cuda"]
     (tmp_path / "relu.onnx").write_bytes(
         with_weights("g (float[N, 5] x, int64[N] label) => (float[N, 5] y) { y = Relu(x) }").SerializeToString()
     )

@@ -77,11 +77,18 @@ Values allow_tf32(Rule& r) {
 
 }  // namespace
 
-Entered::Entered(CUcontext context, CUstream stream) : stream_(stream) { CU(cuCtxPushCurrent, context); }
+// An emulated driver may not tell which context is current, and then there is none to give back.
+Entered::Entered(CUcontext context, CUstream stream) : stream_(stream) {
+  static const bool tells_context = driver().has("cuCtxGetCurrent");
+  CUcontext current = nullptr;
+  if (tells_context) CU(cuCtxGetCurrent, &current);
+  if (current == context) return;
+  CU(cuCtxSetCurrent, context);
+  if (tells_context) callers_ = current;
+}
 
 Entered::~Entered() {
-  CUcontext left = nullptr;
-  TENON_IMPORT(driver, cuCtxPopCurrent)(&left);
+  if (callers_) TENON_IMPORT(driver, cuCtxSetCurrent)(*callers_);
 }
 
 /// What all streams of one GPU share. It lasts as long as the process.
@@ -94,7 +101,7 @@ class Gpu {
 
   static std::optional<OpenGpu> only_open() {
     const std::scoped_lock lock(opening_);
-    if (opened().size() != 1) return std::nullopt;
+    if (opened().size() != 1 || !driver().has(TENON_SPELLING(cuDeviceGetUuid))) return std::nullopt;
     const Gpu& gpu = opened().begin()->second;
     OpenGpu found{gpu.context};
     CU(cuDeviceGetUuid, &found.uuid, gpu.device_);

@@ -33,6 +33,7 @@ class Entered {
 
  private:
   CUstream stream_;
+  std::optional<CUcontext> callers_;
 };
 
 struct OpenGpu {
@@ -40,7 +41,7 @@ struct OpenGpu {
   CUuuid uuid;
 };
 
-/// Nothing if this process has opened several.
+/// Nothing if this process has opened several, or the driver cannot tell one GPU from another.
 std::optional<OpenGpu> only_open_gpu();
 
 class Gpu;

@@ -137,8 +137,6 @@ KERNEL elementwise(UNIFORM Layout layout, UNIFORM Formula f, GLOBAL const void* 
   store(y, f.output_type, ITEM, formula(f.op, (T)f.alpha, (T)f.beta, first, second, third, fault));
 }
 
-#if !T_IS_INTEGER
-
 // Each layout places three inputs. The values are shared only because registers cannot be picked by a number.
 KERNEL chain(UNIFORM Layout first, UNIFORM Layout second, UNIFORM Chain c, GLOBAL const void* x0, GLOBAL const void* x1,
              GLOBAL const void* x2, GLOBAL const void* x3, GLOBAL const void* x4, GLOBAL const void* x5, GLOBAL void* y,
@@ -158,11 +156,13 @@ KERNEL chain(UNIFORM Layout first, UNIFORM Layout second, UNIFORM Chain c, GLOBA
   }
   for (int i = 0; i < c.length; ++i) {
     const Link link = c.links[i];
-    values[c.inputs + i][own] = formula(link.op, link.alpha, link.beta, values[link.operands[0]][own],
+    values[c.inputs + i][own] = formula(link.op, (T)link.alpha, (T)link.beta, values[link.operands[0]][own],
                                         values[link.operands[1]][own], values[link.operands[2]][own], fault);
   }
   store(y, c.output_type, ITEM, values[c.inputs + c.length - 1][own]);
 }
+
+#if !T_IS_INTEGER
 
 // SplitMix64, as on the CPU, so that a seed drops the same elements on every device.
 DEVICE ulong random_bits(ulong key, ulong index) {

@@ -40,9 +40,7 @@ constexpr size_t allocation_alignment = 256;
 constexpr uintptr_t device_bit = uintptr_t{1} << 60;
 
 CUctx_st primary_contexts[] = {{0}, {1}};
-// A plain array, since sessions may end after a thread's objects have.
-thread_local CUcontext context_stack[8];
-thread_local size_t context_depth = 0;
+thread_local CUcontext current = nullptr;
 thread_local CUstream capturing = nullptr;
 
 auto& allocations = *new std::map<uintptr_t, size_t>;
@@ -76,7 +74,7 @@ void expect(bool is_kept, const char* rule, const char* function) {
   std::abort();
 }
 
-CUcontext current_context() { return context_depth > 0 ? context_stack[context_depth - 1] : nullptr; }
+CUcontext current_context() { return current; }
 bool is_capturing() { return capturing != nullptr; }
 
 std::unique_lock<std::recursive_mutex> take_turn() {
@@ -159,15 +157,8 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuCtxPushCurrent(CUcontext context) {
-  expect(context_depth < std::size(context_stack), "each push has its pop");
-  context_stack[context_depth++] = context;
-  return CUDA_SUCCESS;
-}
-
-CUresult cuCtxPopCurrent(CUcontext* context) {
-  expect(context_depth > 0, "each pop has its push");
-  *context = context_stack[--context_depth];
+CUresult cuCtxSetCurrent(CUcontext context) {
+  current = context;
   return CUDA_SUCCESS;
 }
 

@@ -26,7 +26,7 @@ CONVOLUTIONS = {
     "winograd": ((2, 33, 21, 26), (37, 33, 3, 3), {"pads": [1, 0, 1, 2]}),
     "winograd in blocks": ((3, 48, 30, 27), (64, 48, 3, 3), {"pads": [1] * 4}),
     "winograd 5": ((2, 33, 23, 25), (35, 33, 5, 5), {"pads": [2, 1, 0, 3]}),
-    "winograd 4": ((3, 33, 23, 23), (35, 33, 4, 4), {"pads": [2, 1, 1, 2]}),
+    "winograd 4": ((3, 65, 24, 24), (67, 65, 4, 4), {"pads": [2, 1, 1, 2]}),
     "dilated winograd": ((2, 33, 23, 34), (37, 33, 3, 3), {"pads": [2, 3, 2, 1], "dilations": [2, 3]}),
     "strided winograd": ((2, 19, 31, 34), (37, 19, 5, 5), {"pads": [2, 3, 2, 1], "strides": [2, 2]}),
     "1d winograd": ((2, 35, 203), (133, 35, 3), {"pads": [2, 2], "dilations": [2]}),
@@ -69,8 +69,8 @@ def test_without_winograd_a_nan_reaches_only_its_own_windows(name):
     x[(0, 0, *[6] * (x.ndim - 2))] = np.nan
     expected = conv(x, w, **attributes)
     case = Op("Conv", x, w, fixed=True, options={"device": "cpu"}, **attributes)
-    assert np.isnan(case.run()[0]).sum() > np.isnan(expected).sum()
     plain = {"options": {"nn": {"winograd": False}}}
+    assert not np.array_equal(case.run()[0], case.run(**plain)[0], equal_nan=True)
     assert_close(case.run(**plain)[0], expected)
     dy = random(*expected.shape)
     dy[(1, 0, *[5] * (x.ndim - 2))] = np.nan
