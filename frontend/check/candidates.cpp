@@ -120,7 +120,7 @@ std::vector<Shape> shapes_to_try(const Example& example) {
     for (const int64_t size : sizes) shapes.push_back(Shape(shapes[i]).append({size}));
   }
   // A scalar and sizes of 1 hide mistakes of indexing, so they come last.
-  std::ranges::stable_partition(shapes, [](const Shape& shape) { return shape.product() > 1; });
+  std::stable_partition(shapes.begin(), shapes.end(), [](const Shape& shape) { return shape.product() > 1; });
   for (const Operand& operand : example.operands) {
     if (operand.shape.product() > 1) shapes.insert(shapes.begin(), operand.shape);
   }

@@ -125,8 +125,8 @@ double area_under_curve(const Floats& positives, Floats negatives) {
   std::ranges::sort(negatives);
   double wins = 0;
   for (const double score : positives) {
-    const auto ties = std::ranges::equal_range(negatives, score);
-    wins += static_cast<double>(ties.begin() - negatives.begin()) + static_cast<double>(ties.size()) / 2;
+    const auto [first_tie, last_tie] = std::equal_range(negatives.begin(), negatives.end(), score);
+    wins += static_cast<double>(first_tie - negatives.begin()) + static_cast<double>(last_tie - first_tie) / 2;
   }
   return wins / static_cast<double>(positives.size()) / static_cast<double>(negatives.size());
 }
