@@ -107,9 +107,8 @@ def compare(name, folder):
     theirs, ours = (min(each, key=lambda run: run[0]) for each in runs.values())
     error = np.abs(np.subtract(ours[2], theirs[2])).max()
     verdict = "the same" if ours[1] == theirs[1] and error < 1e-3 else "DIFFERENT"
-    print(
-        f"{name:10} {1e3 * theirs[0]:6.1f} ms {1e3 * ours[0]:6.1f} ms  {theirs[0] / ours[0]:.2f}  {verdict}, {error:.0e}"
-    )
+    times = f"{1e3 * theirs[0]:6.1f} ms {1e3 * ours[0]:6.1f} ms"
+    print(f"{name:10} {times}  {theirs[0] / ours[0]:.2f}  {verdict}, within {error:.0e}")
 
 
 if __name__ == "__main__":

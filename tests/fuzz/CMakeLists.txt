@@ -10,7 +10,7 @@ target_link_libraries(fuzz_support PUBLIC tenon_frontend)
 # libFuzzer wants some counters, also in the build that only replays.
 target_compile_options(fuzz_support PUBLIC -fsanitize-coverage=inline-8bit-counters,pc-table)
 
-foreach(target arrays checkpoint model session)
+foreach(target arrays checkpoint model session table tokenizer)
   add_executable(fuzz_${target} ${target}.cpp)
   target_link_libraries(fuzz_${target} PRIVATE fuzz_support ${libfuzzer})
   add_dependencies(fuzz_${target} tenon_runtime)

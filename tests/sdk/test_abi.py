@@ -34,11 +34,13 @@ def declarations(header):
     return structs, {re.sub(r"\s", "", statement) for statement in statements}
 
 
-@pytest.mark.parametrize("name", ["abi.h", "communicator.h", "importer.h", "c_api.h"])
-def test_the_header_has_only_grown(name):
-    old_structs, old_statements = declarations(FROZEN / "tenon" / name)
-    folder = ROOT / "frontend" / "include" if name == "c_api.h" else INCLUDE
-    structs, statements = declarations(folder / "tenon" / name)
+@pytest.mark.parametrize(
+    "released", sorted(FROZEN.parent.glob("v*/tenon/*.h")), ids=lambda h: f"{h.parts[-3]}-{h.stem}"
+)
+def test_the_header_has_only_grown(released):
+    old_structs, old_statements = declarations(released)
+    folder = ROOT / "frontend" / "include" if released.name == "c_api.h" else INCLUDE
+    structs, statements = declarations(folder / "tenon" / released.name)
     assert old_structs and old_statements <= statements
     for struct, fields in old_structs.items():
         assert structs[struct].startswith(fields), struct

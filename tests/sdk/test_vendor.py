@@ -118,7 +118,7 @@ def test_a_pack_is_not_used_without_those_that_it_relies_on(tmp_path):
         assert problem in done.stderr if problem else done.stderr == ""
 
 
-PROMISED = json.loads((Path(__file__).parent / "v1" / "internal_ops.json").read_text())
+PROMISED = json.loads((Path(__file__).parent / "v1.1" / "internal_ops.json").read_text())
 
 
 def test_the_promised_ops_are_as_they_were_published():

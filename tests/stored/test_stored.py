@@ -1,4 +1,4 @@
-"""What each release wrote still opens. A folder here is named for its release, and is never changed."""
+"""What each release wrote still opens. A folder is named for a release or its pack interface, and never changes."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ import pytest
 
 import tenon
 from support import Text, assert_close, cli, random
+from support.tables import read_csv
 from support.training import weights_of
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/session.yaml"))
@@ -47,3 +48,22 @@ def test_a_gradient_graph_runs(release):
     stored = tenon.InferenceSession(release / "gradient.onnx")
     found = stored.run([f"{name}.grad" for name in names], inputs(release) | {"y.grad": dy})
     assert_close(found, today.gradients(dy, wrt=names))
+
+
+def test_a_tuned_run_predicts_and_resumes(release, tmp_path):
+    if not (release / "tuned").exists():
+        pytest.skip("this release had no tables and no adapters")
+    shutil.copytree(release / "tuned", tmp_path, dirs_exist_ok=True)
+    x = {"x": random(5, 2)}
+    adapted = tenon.InferenceSession(tmp_path / "model.onnx", adapter=tmp_path / "out/adapter")
+    assert_close(adapted.run(None, x), onnxruntime.InferenceSession(tmp_path / "out/model.onnx").run(None, x))
+
+    cli("run", "tune.yaml", "-i", "table.csv", "-o", "today.csv", cwd=tmp_path)
+    then, today = (read_csv((tmp_path / name).read_text()) for name in ("predictions.csv", "today.csv"))
+    for old, new in zip(then, today, strict=True):
+        assert new["kind"] == old["kind"]
+        assert float(new["kind_probability"]) == pytest.approx(float(old["kind_probability"]), abs=1e-5)
+
+    assert "resuming after step 3" in cli("train", "tune.yaml", "--resume", "--set=train.steps=7", cwd=tmp_path).stderr
+    cli("train", "tune.yaml", "--set=train.steps=7", "--set=output=fresh", cwd=tmp_path)
+    assert_close(*(list(weights_of(tmp_path / folder / "model.onnx").values()) for folder in ("out", "fresh")))

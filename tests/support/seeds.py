@@ -9,7 +9,7 @@ from support.ops import Case
 
 MOST_BYTES = 8192
 MODELS_PER_TEST = 2
-FUZZERS = {".onnx": "model", ".onnxtxt": "model", ".yaml": "session", ".safetensors": "arrays"}
+FUZZERS = {".json": "tokenizer", ".onnx": "model", ".onnxtxt": "model", ".yaml": "session", ".safetensors": "arrays"}
 FUZZERS |= dict.fromkeys(["", ".npy", ".npz", ".pb", ".idx", ".gz"], "arrays")
 
 
