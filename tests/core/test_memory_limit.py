@@ -16,7 +16,7 @@ from support.command import BUILD, cli
 from support.training import Project, weights_of, with_weights
 
 WIDTH = 160  # a layer's weight is 100 KiB, and so counts as large
-DEVICES = ["cpu", pytest.param("opencl", marks=pytest.mark.unsanitized)]
+DEVICES = ["cpu", pytest.param("opencl", marks=pytest.mark.unsanitized("its driver is slow there"))]
 MSE = {"type": "mse", "output": "y", "target": "t"}
 
 
@@ -138,7 +138,7 @@ session.save(sys.argv[1] + ".trained")
 """
 
 
-@pytest.mark.unsanitized
+@pytest.mark.unsanitized("the sanitizer cannot start under a limit on memory")
 def test_a_model_trains_and_is_saved_under_a_cap_that_its_weights_exceed(tmp_path):
     file = tmp_path / "model.onnx"
     onnx.save(layers(18, width=1024), file)
@@ -174,7 +174,7 @@ def least_for_inference(model, rows, **options):
     )
 
 
-@pytest.mark.unsanitized
+@pytest.mark.unsanitized("OpenCL's driver is slow there")
 def test_the_model_s_own_phases_decide_what_a_device_holds():
     """The first weight is used again at the end. Within one phase it stays on the device meanwhile."""
 
@@ -211,7 +211,7 @@ def test_a_serialized_product_has_the_same_values_and_gradients(mode):
     assert_same_training(*sessions, [batch_of(7), batch_of(2)])
 
 
-@pytest.mark.unsanitized
+@pytest.mark.unsanitized("OpenCL's driver is slow there")
 @pytest.mark.parametrize("mode", ["reducing_dim", "output_channels"])
 def test_a_serialized_product_brings_its_weight_in_by_parts(mode):
     def model(factor):

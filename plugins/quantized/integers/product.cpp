@@ -238,7 +238,7 @@ HWY_INLINE void copy_run(const uint8_t* from, int64_t count, uint8_t* to) {
   const __mmask64 mask = _bzhi_u64(~uint64_t{0}, count);
   _mm512_mask_storeu_epi8(to, mask, _mm512_maskz_loadu_epi8(mask, from));
 #else
-  std::memcpy(to, from, count);
+  std::copy_n(from, count, to);
 #endif
 }
 
