@@ -1,6 +1,6 @@
 """A linear layer whose result is cut into runs of columns becomes several."""
 
-import json
+import re
 
 import numpy as np
 import onnx
@@ -9,8 +9,8 @@ import pytest
 from support import Text, cli, random
 from support.training import with_weights
 
-CONSTANTS = """<int64[1] zero = {0}, int64[1] four = {4}, int64[1] back = {-6}, int64[1] end = {99}, int64[1] last = {-1},
-    int64[1] two = {2}, int64[2] sizes = {4, 6}>"""
+CONSTANTS = """<int64[1] zero = {0}, int64[1] four = {4}, int64[1] back = {-6}, int64[1] end = {99},
+    int64[1] last = {-1}, int64[1] two = {2}, int64[2] sizes = {4, 6}>"""
 CUTS = {
     "slices": ("a = Slice(y, zero, four, last)  c = Slice(y, back, end, last)", np.s_[:4], np.s_[4:], True),
     "split": ("a, c = Split <axis = -1> (y, sizes)", np.s_[:4], np.s_[4:], True),
@@ -32,7 +32,5 @@ def test_cuts(name, is_constant, tmp_path):
     Text(model, x=x, **({} if is_constant else weights)).check(y[..., first], y[..., second])
     if is_split is not None:
         onnx.save(model, tmp_path / "model.onnx")
-        np.savez(tmp_path / "x.npz", x=x, **weights)
-        cli("run", tmp_path / "model.onnx", "-i", tmp_path / "x.npz", "--profile", tmp_path / "trace.json")
-        events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-        assert sum("FusedMatMul" in json.dumps(event) for event in events) == 1 + is_split
+        report = cli("bench", tmp_path / "model.onnx", "--seconds", 0.01).stdout
+        assert re.search(r"FusedMatMul +x(\d)", report)[1] == ("2" if is_split else "1")

@@ -70,7 +70,7 @@ class InferenceSession:
         self._model_path = None if isinstance(path_or_bytes, bytes) else path_or_bytes
         self._sess_options = sess_options or SessionOptions()
         if self._sess_options.enable_profiling:
-            warnings.warn("enable_profiling has no effect; `tenon run --profile` gives a profile", stacklevel=2)
+            warnings.warn("enable_profiling has no effect; `tenon bench --profile` gives a profile", stacklevel=2)
         self.set_providers(providers, provider_options)
 
     def set_providers(
