@@ -60,42 +60,43 @@ void outer_products(const Product<float>& p) {
   }
 }
 
-/// Computes the whole blocks of that many vectors from column `first` on, and returns where they end.
 template <int Rows, int Vectors>
-int64_t multiply_blocks(const Product<float>& p, int64_t first, bool backwards) {
-  constexpr int64_t width = Vectors * lanes;
-  const int64_t blocks = (p.n - first) / width;
-  for (int64_t block = 0; block < blocks; ++block) {
-    const int64_t column = first + (backwards ? blocks - 1 - block : block) * width;
-    Tile<Rows, Vectors> tile;
-    tile.add_product(p.a, p.b.data + column * p.k, panel_width, p.k, p.k * panel_width);
-    tile.for_each([&](int r, int v, Vec& sum) HWY_ATTR {
-      float* c = p.c + r * p.c_stride + column + v * lanes;
-      if (p.bias != nullptr) sum += load(p.bias + column + v * lanes);
-      store(p.accumulate ? sum + load(c) : sum, c);
-    });
-  }
-  return first + blocks * width;
+void multiply_tile(const Product<float>& p, int64_t row, int64_t column) {
+  Tile<Rows, Vectors> tile;
+  tile.add_product(p.a.from(row, 0), p.b.data + column * p.k, panel_width, p.k, p.k * panel_width);
+  tile.for_each([&](int r, int v, Vec& sum) HWY_ATTR {
+    float* c = p.c + (row + r) * p.c_stride + column + v * lanes;
+    if (p.bias != nullptr) sum += load(p.bias + column + v * lanes);
+    store(p.accumulate ? sum + load(c) : sum, c);
+  });
 }
 
+/// A low tile spans several panels, to keep the multipliers busy. For that, its last also takes in a partial panel.
 template <int Rows>
-int64_t multiply_panels(const Product<float>& p, bool backwards) {
-  constexpr int busy_sums = 8;  // keep the multipliers busy
-  int64_t done = multiply_blocks<Rows, busy_sums / Rows>(p, 0, backwards);
-  if constexpr (Rows == 1) done = multiply_blocks<Rows, busy_sums / 2>(p, done, backwards);
-  return multiply_blocks<Rows, tile_vectors>(p, done, backwards);
+void multiply_vectors(const Product<float>& p, int64_t row, bool backwards) {
+  constexpr int busy_sums = 8;
+  constexpr int usual = Rows <= 2 ? busy_sums / Rows : tile_vectors;
+  constexpr int widest = Rows <= 2 ? usual + tile_vectors - 1 : usual;
+  static constexpr auto tiles = []<int... Index>(std::integer_sequence<int, Index...>) {
+    return std::array{multiply_tile<Rows, Index + 1>...};
+  }
+  (std::make_integer_sequence<int, widest>());
+
+  const int64_t vectors = p.n / lanes;
+  const int64_t blocks = 1 + ceil_div(std::max<int64_t>(vectors - widest, 0), usual);
+  for (int64_t turn = 0; turn < blocks && vectors > 0; ++turn) {
+    const int64_t block = backwards ? blocks - 1 - turn : turn;
+    tiles[(block + 1 < blocks ? usual : vectors - block * usual) - 1](p, row, block * usual * lanes);
+  }
 }
 
 void few_rows_product(const Product<float>& p, bool backwards) {
-  if (p.m == 0) return;
-  const int64_t done = p.m == 1 ? multiply_panels<1>(p, backwards) : multiply_panels<2>(p, backwards);
-  if (done == p.n) return;
-  Product<float> rest = p;
-  rest.n -= done;
-  rest.b.data += done * p.k;
-  rest.c += done;
-  if (p.bias != nullptr) rest.bias += done;
-  multiply_serial(rest);
+  static constexpr std::array by_height{multiply_vectors<1>, multiply_vectors<2>, multiply_vectors<3>,
+                                        multiply_vectors<4>, multiply_vectors<5>, multiply_vectors<tile_rows>};
+  for (int64_t row = 0, height = 0; row < p.m; row += height) {
+    height = tile_height(p.m - row);
+    by_height[height - 1](p, row, backwards);
+  }
 }
 
 }  // namespace

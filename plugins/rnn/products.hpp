@@ -12,9 +12,10 @@ int64_t vector_width();
 void add_outer_products(const Product<float>& product);
 inline void add_outer_products(const Product<double>& product) { multiply_serial(product); }
 
-inline constexpr int64_t few_rows = 2;
+/// Whether the general product's blocks and prefetches would cost more than they save.
+inline bool has_few_rows(int64_t rows, int64_t depth) { return rows <= 2 || (rows <= 16 && depth <= 192); }
 
-/// Up to few_rows of a times a packed b, with a bias or `accumulate` at most. Its time goes into fetching b;
+/// a times a packed b of whole vectors, with a bias or `accumulate` at most. Its time goes into fetching b;
 /// `backwards` starts with the last panels, which the product before left in the cache.
 void multiply_few_rows(const Product<float>& product, bool backwards);
 inline void multiply_few_rows(const Product<double>& product, bool /*backwards*/) { multiply_serial(product); }

@@ -68,7 +68,7 @@ struct Sweep {
   /// Rows of up to that many steps times packed weights. The choice of kernel must not depend on the thread's share.
   void multiply(Product<T> product, int64_t step, int64_t steps = 1) const {
     product.bf16 = layer.cell.bf16;
-    if (steps * layer.batch <= few_rows && !product.bf16) return multiply_few_rows(product, step % 2 == 1);
+    if (has_few_rows(steps * layer.batch, product.k) && !product.bf16) return multiply_few_rows(product, step % 2 == 1);
     multiply_serial(product);
   }
 

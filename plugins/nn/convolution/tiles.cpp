@@ -62,6 +62,7 @@ struct TileTask {
   float* y;
   int64_t stride;
   bool clips;
+  Tail last;  // the columns of its last vector
   // Filters often come from main memory, so each tile fetches its share of the next panel as it goes.
   const char* ahead;
   int64_t ahead_step;
@@ -72,7 +73,15 @@ void run_tile(const IndirectProduct& p, const TileTask& task) {
   const int64_t stride = task.stride;
   float* y = task.y;
   Tile<Rows, Vectors> tile;
-  if (task.bias != nullptr) tile.for_each([&](int, int v, Vec& sum) HWY_ATTR { sum = load(task.bias + v * lanes); });
+  const Tail last = task.last;
+  const auto is_whole = [&](int v) { return v < Vectors - 1 || last.count == lanes; };
+  const auto read = [&](const float* row, int v)
+                        HWY_ATTR { return is_whole(v) ? load(row + v * lanes) : last.load(row + v * lanes); };
+  if (task.bias != nullptr) {
+    Vec biases[Vectors];
+    unrolled<Vectors>([&](int v) HWY_ATTR { biases[v] = read(task.bias, v); });
+    tile.for_each([&](int, int v, Vec& sum) HWY_ATTR { sum = biases[v]; });
+  }
   unrolled<Rows>([&](int r) { __builtin_prefetch(y + r * stride, 1); });
 
   const float* filter = task.filter;
@@ -89,40 +98,22 @@ void run_tile(const IndirectProduct& p, const TileTask& task) {
   }
 
   if (task.residual != nullptr) {
-    tile.for_each([&](int r, int v, Vec& sum) HWY_ATTR { sum += load(task.residual + r * stride + v * lanes); });
+    tile.for_each([&](int r, int v, Vec& sum) HWY_ATTR { sum += read(task.residual + r * stride, v); });
   }
   if (task.clips) {
     tile.for_each([&](int, int, Vec& sum)
                       HWY_ATTR { sum = at_most(at_least(sum, splat(p.activation.a)), splat(p.activation.b)); });
   }
-  tile.for_each([&](int r, int v, Vec& sum) HWY_ATTR { store(sum, y + r * stride + v * lanes); });
+  tile.for_each([&](int r, int v, Vec& sum) HWY_ATTR {
+    float* at = y + r * stride + v * lanes;
+    is_whole(v) ? store(sum, at) : last.store(sum, at);
+  });
 }
 
 struct IndirectTiles {
   template <int Rows, int Vectors>
   static constexpr auto run = run_tile<Rows, Vectors>;
 };
-
-HWY_INLINE void run_whole_tile(const IndirectProduct& p, const TileTask& task, int64_t rows, int64_t vectors) {
-  tile_kernel<IndirectTiles>(rows, vectors)(p, task);
-}
-
-/// A tile whose last vector is partial goes through a buffer.
-void run_edge_tile(const IndirectProduct& p, const TileTask& task, int64_t rows, int64_t columns) {
-  HWY_ALIGN float sums[tile_rows * panel_width];
-  run_whole_tile(p,
-                 {task.sources, task.filter, nullptr, nullptr, sums, panel_width, false, task.ahead, task.ahead_step},
-                 rows, ceil_div(columns, lanes));
-  for (int64_t r = 0; r < rows; ++r) {
-    for_vectors(columns, [&](int64_t j, auto part) HWY_ATTR {
-      Vec sum = load(sums + r * panel_width + j);
-      if (task.bias != nullptr) sum += part.load(task.bias + j);
-      if (task.residual != nullptr) sum += part.load(task.residual + r * task.stride + j);
-      if (task.clips) sum = at_most(at_least(sum, splat(p.activation.a)), splat(p.activation.b));
-      part.store(sum, task.y + r * task.stride + j);
-    });
-  }
-}
 
 /// Runs each panel of the filter against some rows, which are shared out evenly among the tiles: a low one is slow.
 HWY_INLINE void multiply_rows(const IndirectProduct& p, Span rows, bool clips) {
@@ -137,6 +128,8 @@ HWY_INLINE void multiply_rows(const IndirectProduct& p, Span rows, bool clips) {
   task.filter = p.filter;
   for (int64_t column = 0; column < p.columns; column += panel_width, task.filter += panel_size) {
     const int64_t width = std::min(panel_width, p.columns - column);
+    const int64_t vectors = ceil_div(width, lanes);
+    task.last = {width - (vectors - 1) * lanes};
     const float* after_last = p.next_filter != nullptr ? p.next_filter : p.filter;
     task.ahead = reinterpret_cast<const char*>(column + width < p.columns ? task.filter + panel_size : after_last);
     task.bias = p.bias != nullptr ? p.bias + column : nullptr;
@@ -145,11 +138,7 @@ HWY_INLINE void multiply_rows(const IndirectProduct& p, Span rows, bool clips) {
       task.sources = p.sources + row;
       task.y = p.y + row * p.stride + column;
       task.residual = p.residual != nullptr ? p.residual + row * p.stride + column : nullptr;
-      if (width % lanes == 0) {
-        run_whole_tile(p, task, height, width / lanes);
-      } else {
-        run_edge_tile(p, task, height, width);
-      }
+      tile_kernel<IndirectTiles>(height, vectors)(p, task);
       task.ahead += task.ahead_step * p.segments * p.depth;
       row += height;
     }
