@@ -69,7 +69,7 @@ def test_matmul_nbits_with_flat_parameters():
 def test_matmul_nbits_rounds_activations_only_if_it_may():
     case = nbits(256, 40, 4, 32, accuracy_level=4)
     (rounded,), (exact,) = case.reference(), case.run(options={"quantized": {"activations": "float32"}})
-    assert_close(case.run()[0], rounded)
+    assert_close(case.run(device="cpu")[0], rounded)
     assert 1e-4 < np.abs(rounded - exact).max() < 0.05
 
 

@@ -7,7 +7,8 @@ import pytest
 from support import Const, Op, Text, assert_close, random
 from support.training import with_weights
 
-INT8_ACTIVATIONS = {"quantized": {"activations": "int8"}}
+# Only the CPU rounds activations.
+INT8_ACTIVATIONS = {"device": "cpu", "options": {"quantized": {"activations": "int8"}}}
 CODE_TYPES = [np.uint8, np.int8, ml_dtypes.uint4, ml_dtypes.int4, ml_dtypes.uint2, ml_dtypes.int2]
 
 
@@ -36,7 +37,7 @@ class Weights:
             {rest}
         }}"""
         parts = {name: part.T.copy() if transposed else part for name, part in parts.items()}
-        return Text(with_weights(text, **parts, **more), x=x, options=options and {"options": options})
+        return Text(with_weights(text, **parts, **more), x=x, options=options)
 
 
 def rounded(x, block_size):
@@ -53,7 +54,7 @@ def check(weights, x, transposed=False):
     for threads in (1, 3):
         assert_close(case.run(threads=threads)[0], x @ weights.floats)
     expected = rounded(x, weights.block_size or x.shape[-1]) @ weights.floats
-    assert_close(case.run(threads=2, options=INT8_ACTIVATIONS)[0], expected)
+    assert_close(case.run(threads=2, **INT8_ACTIVATIONS)[0], expected)
 
 
 @pytest.mark.parametrize("dtype", CODE_TYPES)

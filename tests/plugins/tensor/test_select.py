@@ -20,7 +20,9 @@ def test_gather_many_rows_on_any_number_of_threads(width):
     np.add.at(expected, indices, dy)
     for threads in (1, 2, 3):
         assert_close(Op("Gather", table, indices).run(threads=threads)[0], table[indices], 0)
-        assert_close(Op("Gather", table, indices).gradients(dy, threads=threads)[0], expected, 0)
+        # The CPU adds an index's rows in their order, and a device in pieces.
+        assert_close(Op("Gather", table, indices).gradients(dy, threads=threads, device="cpu")[0], expected, 0)
+    assert_close(Op("Gather", table, indices).gradients(dy)[0], expected)
 
 
 @pytest.mark.parametrize("index", [3, -4, 2**63 - 1, -(2**63)])
