@@ -121,8 +121,8 @@ int64_t Sweep<T>::gather_inputs(Interval steps, Interval some_rows) const {
 template <class T>
 void Sweep<T>::project(Interval steps) const {
   const ForwardWeights<T> weights(layer.cell, layer.inputs, layer.hidden, packed_weights);
-  // A thread's rows of several steps are adjacent only if it has them all.
-  const int64_t at_once = share.split.rows == 1 ? steps.size() : 1;
+  const bool steps_are_adjacent = share.split.rows == 1 || (gates.apart.size() > 0 && !schedule.is_ragged());
+  const int64_t at_once = steps_are_adjacent ? steps.size() : 1;
   for (int64_t step = steps.begin; step < steps.end; step += at_once) {
     const int64_t count = gather_inputs({step, step + at_once}, share.rows);
     const Rows<T> started = own_gates(step);
@@ -188,9 +188,9 @@ class ForwardKernel {
  public:
   ForwardKernel(Prepare& p, CellKind kind)
       : layer_(p, kind),
-        split_(layer_, thread_count(), static_cast<bool>(p.input(lengths_input))),
         tapes_gates_(p.output(tape_output) && layer_.recompute != Recompute::full),
         tapes_states_(p.output(tape_output) && layer_.recompute == Recompute::none),
+        split_(layer_, thread_count(), static_cast<bool>(p.input(lengths_input)), tapes_gates_),
         gates_size_(tapes_gates_ ? 0
                                  : layer_.chunk * layer_.batch *
                                        std::max(layer_.gate_stride, split_.units * private_stride(split_))),
@@ -206,7 +206,8 @@ class ForwardKernel {
         Sweep<T> sweep(call, layer_, schedule, share, direction, scratch_);
         sweep.use_weights(call.in<T>(packed_input));
         T* tape = call.out<T>(tape_output);
-        const Ring<T> brief_states{{states_(call) + direction * states_size_, layer_.state_stride}, 2};
+        const Ring<T> brief_states =
+            brief_ring({states_(call) + direction * states_size_, layer_.state_stride}, 2, share);
         if (tapes_gates_) {
           sweep.gates = {sweep.taped_gates(tape), layer_.steps + 1};
         } else {
@@ -224,11 +225,15 @@ class ForwardKernel {
     return row_stride(layer_.cell.gate_slots() * split.widest(layer_));
   }
 
+  static Ring<T> brief_ring(Rows<T> rows, int64_t period, const Share& share) {
+    return {.rows = rows, .period = period, .apart = share.split.rows > 1 ? share.rows : Interval{}};
+  }
+
   /// Gates that no other thread reads get rows of their own, or the cores' prefetchers would fight over them.
   void use_brief_gates(Sweep<T>& sweep, T* area) const {
-    sweep.gates = {{area, layer_.gate_stride}, layer_.chunk};
-    if (layer_.cell.phases() > 1) return;
     const Share& share = sweep.share;
+    sweep.gates = brief_ring({area, layer_.gate_stride}, layer_.chunk, share);
+    if (layer_.cell.phases() > 1) return;
     const int64_t stride = private_stride(share.split);
     sweep.gates.rows = {area + share.unit_part * layer_.chunk * layer_.batch * stride, stride};
     sweep.gate_units = {share.units.begin, share.units.begin + share.split.widest(layer_)};
@@ -237,7 +242,7 @@ class ForwardKernel {
   /// Both pointers may be null.
   void run(const Sweep<T>& sweep, T* checkpoints, T* y) const {
     const Schedule& schedule = sweep.schedule;
-    sweep.read_states(initial_h_input, sweep.states.rows);
+    sweep.read_states(initial_h_input, sweep.states.at(schedule, 0));
     Interval running = sweep.share.rows;
     for (int64_t step = 0;; ++step) {
       const Rows<T> state = sweep.states.at(schedule, step);
@@ -264,9 +269,9 @@ class ForwardKernel {
   }
 
   Layer layer_;
-  Split split_;
   bool tapes_gates_;
   bool tapes_states_;
+  Split split_;
   int64_t gates_size_;
   int64_t states_size_;
   SweepScratch<T> scratch_;

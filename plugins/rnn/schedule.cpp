@@ -23,7 +23,7 @@ double weight_fetch_cost(int64_t weights) {
   return std::lerp(distant_fetch_cost, cached_fetch_cost, cached_share);
 }
 
-double cost(const Layer& layer, const Split& split, bool may_be_ragged) {
+double cost(const Layer& layer, const Split& split, bool may_be_ragged, bool taped) {
   const auto units = static_cast<double>(split.widest(layer));
   double rows = ceil_div(layer.batch, split.rows);
   // The thread with the longest sequences does more than its part.
@@ -31,7 +31,7 @@ double cost(const Layer& layer, const Split& split, bool may_be_ragged) {
   const int64_t unit_weights = layer.cell.gates() * (layer.inputs + layer.hidden);
   const double fetch_cost = weight_fetch_cost(unit_weights * layer.hidden);
   const auto weight_cost = [&](double used_by) { return std::max(used_by + fetch_cost, least_weight_cost); };
-  const double projected = split.rows == 1 ? layer.chunk : 1;  // steps at once
+  const double projected = split.rows == 1 || !(taped || may_be_ragged) ? layer.chunk : 1;  // steps at once
   double step = units * layer.cell.gates() *
                 (layer.inputs * weight_cost(projected * rows) / projected + layer.hidden * weight_cost(rows));
   if (split.units > 1) step += layer.cell.phases() * (barrier_cost + exchange_cost * rows * (layer.slot - units));
@@ -69,12 +69,12 @@ int64_t unit_granule() {
   return granule;
 }
 
-Split::Split(const Layer& layer, int threads, bool may_be_ragged) {
+Split::Split(const Layer& layer, int threads, bool may_be_ragged, bool taped) {
   Split trial = *this;
   for (trial.directions = 1; trial.directions <= layer.directions; ++trial.directions) {
     for (trial.units = 1; trial.directions * trial.units <= threads; ++trial.units) {
       for (trial.rows = 1; trial.threads() <= threads; ++trial.rows) {
-        if (cost(layer, trial, may_be_ragged) < cost(layer, *this, may_be_ragged)) *this = trial;
+        if (cost(layer, trial, may_be_ragged, taped) < cost(layer, *this, may_be_ragged, taped)) *this = trial;
       }
     }
   }

@@ -53,19 +53,22 @@ class Schedule {
 template <class T>
 struct Ring {
   Rows<T> at(const Schedule& schedule, int64_t step) const {
-    return rows.from(schedule.offset(step) - schedule.offset(step - (step - origin) % period));
+    const int64_t turn = (step - origin) % period;
+    if (apart.size() > 0) return rows.from((period - 1) * apart.begin + turn * apart.size());
+    return rows.from(schedule.offset(step) - schedule.offset(step - turn));
   }
 
   Rows<T> rows;
   int64_t period;
   int64_t origin = 0;
+  Interval apart = {};  // if not empty, the only rows in use: those of all steps are adjacent, away from other threads'
 };
 
 /// How many ways the threads divide the directions, the hidden units and the batch. No sum is divided, so results do
 /// not depend on it.
 struct Split {
-  /// The fastest with up to that many threads.
-  Split(const Layer& layer, int threads, bool may_be_ragged);
+  /// The fastest with up to that many threads. `taped` gates lie in the order of their steps, whoever computes them.
+  Split(const Layer& layer, int threads, bool may_be_ragged, bool taped = true);
 
   int threads() const { return directions * units * rows; }
   /// The most units that a thread gets, padded.
