@@ -138,7 +138,7 @@ std::string dot_label(const Strings& lines) {
   std::string label;
   for (const char c : join(lines, "\n")) {
     if (c == '"' || c == '\\') label += '\\';
-    label += c == '\n' ? "\\n" : c == '&' ? "&amp;" : std::string(1, c >= 0 && c < ' ' ? ' ' : c);
+    label += c == '\n' ? "\\n" : c == '&' ? "&amp;" : std::string(1, static_cast<unsigned char>(c) < ' ' ? ' ' : c);
   }
   return text("label=\"", label, "\"");
 }

@@ -54,7 +54,12 @@ struct CodeRange {
 template <bool Vnni>
 HWY_INLINE IntVec add_signed_words(IntVec sum, IntVec a, IntVec b) {
   if constexpr (Vnni) {
-    asm(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum.raw) : "w"(a.raw), "w"(b.raw));
+#ifdef __ARM_FEATURE_DOTPROD
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum.raw) : "w"(a.raw), "w"(b.raw));
+#else
+    // The assembler takes the instruction only from this version of the architecture on.
+    asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum.raw) : "w"(a.raw), "w"(b.raw));
+#endif
     return sum;
   }
   const int8x16_t left = vreinterpretq_s8_s32(a.raw);
