@@ -18,6 +18,8 @@ def run_in_onnxruntime(model, feed, optimize=False):
     onnxruntime = pytest.importorskip("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
+    # On Arm, those kernels quantize activations by rules of their own.
+    options.add_session_config_entry("mlas.disable_kleidiai", "1")
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)
