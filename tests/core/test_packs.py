@@ -68,7 +68,7 @@ def test_broken_packs_are_refused_and_the_others_load(tmp_path):
     whole = (PLUGINS / "tenon_optim.so").read_bytes()
     (tmp_path / "copying.so").write_bytes(whole[: len(whole) // 2])
     (tmp_path / "text.so").write_text("not a library")
-    shutil.copy(BUILD / "lib" / "libtenon.so", tmp_path / "no_entry.so")
+    subprocess.check_call(["cc", "-shared", "-x", "c", "/dev/null", "-o", tmp_path / "no_entry.so"])
     folders = [tmp_path, pack_of_tests("half_done"), pack_of_tests("from_the_future")]
     done = cli("ops", *(f"--plugins={folder}" for folder in folders))
     for reason in ("cut short", "not a shared library", "tenon_pack_entry", "'Undeclared'", "needs version 1."):
