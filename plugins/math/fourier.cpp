@@ -168,9 +168,12 @@ Values expand_stft(Rule& r) {
   const Value gap = emit("ai.tenon.CheckRange", {as_index(r.input(1)) - 1, scalar(DType::int64, max_length)},
                          {{"what", "frame_step - 1"}});
   const Value starts = range(as_index(shape_of(signal, 1, 2)) - frame_length + 1, gap + 1);
-  Value frames = emit("Gather", {signal, unsqueeze(starts, {1}) + range(frame_length)}, {{"axis", 1}});
-  if (window) frames = frames * reshape(window, concat({unsqueeze(frame_length, {0}), ints({1})}));
-  return emit("DFT", {frames}, {{"onesided", r.attribute<bool>("onesided")}});
+  const Value positions = unsqueeze(starts, {1}) + range(frame_length);
+  // Rounded products can cancel in a faint bin, whose phase a vocoder then computes as atan(0 / 0).
+  const DType exact = window ? DType::float64 : signal.dtype();
+  Value frames = emit("Gather", {cast(signal, exact), positions}, {{"axis", 1}});
+  if (window) frames = frames * reshape(cast(window, exact), concat({unsqueeze(frame_length, {0}), ints({1})}));
+  return cast(emit("DFT", {frames}, {{"onesided", r.attribute<bool>("onesided")}}), signal.dtype());
 }
 
 }  // namespace

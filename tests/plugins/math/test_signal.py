@@ -50,6 +50,11 @@ def test_stft():
     Op("STFT", signal, 4, None, 6, onesided=0).check(as_parts(np.fft.fft(frames)))
 
 
+def test_stft_keeps_a_bin_that_is_fainter_than_the_rounding_of_its_terms():
+    signal, window = np.float32([[1 + 2**-12, 1 + 2**-11]]), np.float32([1 + 2**-12, 1])
+    assert Op("STFT", signal, 1, window).run()[0][0, 0, 1].tolist() == [2**-24, 0]
+
+
 def test_windows():
     Op("HannWindow", 9, periodic=0).check(np.hanning(9))
     Op("BlackmanWindow", 8, output_datatype=11).check(np.blackman(9)[:8])
