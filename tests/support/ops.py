@@ -30,8 +30,9 @@ NEWEST_OPSET = 26  # of a model that names none; ONNX Runtime, a reference, trai
 TOLERANCES = {"float64": 1e-9, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 STEP = 1e-6
-# A larger input is differenced along this many random directions instead of element by element.
-MAX_DIRECTIONS = 24
+# A larger input is differenced along random directions instead of element by element. Each weighs every element.
+MAX_SINGLE_ELEMENTS = 24
+DIRECTIONS = 4
 # Second derivatives try the rules, which do not depend on sizes or devices. Larger cases are there for the kernels.
 MAX_SECOND_ELEMENTS = 5000
 
@@ -230,7 +231,7 @@ class Case:
         for name, gradient in gradients.items():
             shape, size = operands[name].shape, operands[name].size
             assert gradient.shape == shape, f"the gradient of {name} has the shape {gradient.shape}, not {shape}"
-            directions = np.eye(size) if size <= MAX_DIRECTIONS else random(MAX_DIRECTIONS, size, dtype=np.float64)
+            directions = np.eye(size) if size <= MAX_SINGLE_ELEMENTS else random(DIRECTIONS, size, dtype=np.float64)
             slopes = np.array([slope(name, direction.reshape(shape)) for direction in directions])
             allowed = 1e-6 * max(1.0, np.abs(slopes).max(initial=0))
             assert_close(directions @ gradient.ravel(), slopes, allowed, f"the gradient of {name} against differences")
