@@ -56,6 +56,15 @@ Safetensors read_checkpoint(const std::filesystem::path& file) {
   return content;
 }
 
+Setting saved(const Safetensors& checkpoint, const std::string& key) {
+  require(checkpoint.metadata.contains(key), "the checkpoint lacks ", key);
+  return Setting(checkpoint.metadata.at(key));
+}
+
+Setting saved_or(const Safetensors& checkpoint, const std::string& key, const std::string& otherwise) {
+  return checkpoint.metadata.contains(key) ? saved(checkpoint, key) : Setting(otherwise);
+}
+
 std::optional<bool> has_checkpoint_mark(const std::filesystem::path& file) {
   const MappedFile mapped(file);
   try {

@@ -87,8 +87,8 @@ void RunFolder::start(bool restart) {
 }
 
 void RunFolder::resume(const Safetensors& checkpoint) {
-  require(checkpoint.metadata.contains("logged_bytes"), "cannot resume: the checkpoint lacks logged_bytes");
-  const int64_t length = Setting(checkpoint.metadata.at("logged_bytes")).as_integer();
+  const int64_t length =
+      within([] { return "cannot resume"; }, [&] { return saved(checkpoint, "logged_bytes"); }).as_integer();
   const bool has_all = length >= 0 && fs::exists(metrics()) && std::cmp_greater_equal(fs::file_size(metrics()), length);
   if (!has_all) log::warning(text(metrics().string(), " lacks lines that were logged, and starts afresh"));
   open_log(has_all ? length : 0);

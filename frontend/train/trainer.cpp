@@ -3,7 +3,10 @@
 #include <cmath>
 #include <optional>
 
+#include "frontend/train/best_so_far.hpp"
+#include "frontend/train/data_checksums.hpp"
 #include "frontend/train/data_sets.hpp"
+#include "frontend/train/evaluation.hpp"
 #include "frontend/train/event_file.hpp"
 #include "frontend/train/feed.hpp"
 #include "frontend/train/finite.hpp"
@@ -25,26 +28,6 @@ constexpr double seconds_between_reports = 5;
 
 // In the metadata of checkpoints.
 constexpr const char* validation_due_key = "validation is due";
-constexpr std::string_view checksum_prefix = "checksum of ";
-
-constexpr std::string_view validation_prefix = "val_";
-
-using Results = std::map<std::string, double>;
-
-Results evaluate_feed(TrainingSession& session, Feed& feed) {
-  session.start_validation();
-  for (feed.start(std::nullopt, 0); feed.has_next();) {
-    FedBatch batch = feed.next();
-    // A loss that the model computes itself counts for the batch's samples, which arrays alone do not tell.
-    if (const auto* arrays = std::get_if<Tensors>(&batch.arrays); arrays != nullptr && session.replicas().count() == 1)
-      batch.arrays = Batch(batch.samples, [whole = *arrays](int64_t, int64_t) { return whole; });
-    const auto evaluate_one = [&](const auto& arrays) { session.evaluate(arrays); };
-    within([&] { return feed.key(); }, [&] { std::visit(evaluate_one, batch.arrays); });
-  }
-  Results results;
-  for (const auto& [name, value] : session.finish_validation()) results[text(validation_prefix, name)] = value;
-  return results;
-}
 
 std::string describe_weights(const TrainingSession& session) {
   int64_t weights = 0;
@@ -131,8 +114,9 @@ class Loop {
       progress.say(text("stopped after step ", step_, folder_ ? "; resuming continues from its checkpoint" : ""));
       return FitEnd::interrupted;
     }
-    if (out_of_patience()) {
-      progress.say(text("stopped early: ", loop_.monitor.metric, " has not improved in ", stale_, " validations"));
+    if (best_.is_out_of_patience()) {
+      progress.say(text("stopped early: ", loop_.monitor.metric, " has not improved in ", best_.validations_since(),
+                        " validations"));
     }
     // Merging an adapter copies the weights, which take the place of their packed forms.
     if (writes_ && has_adapter(session_)) session_.release_programs();
@@ -144,7 +128,7 @@ class Loop {
 
   /// False if it was asked to stop.
   bool take_steps(Progress& progress) {
-    while (validation_is_due_ || (!is_complete() && !out_of_patience())) {
+    while (validation_is_due_ || (!is_complete() && !best_.is_out_of_patience())) {
       if (!validation_is_due_) take_step(progress);
       if (validation_is_due_) validate(progress);
       if (!since_report_ || since_report_->seconds() >= seconds_between_reports) try_to_report(Standing::running);
@@ -155,7 +139,7 @@ class Loop {
           "the end of a step", {asks_to_stop ? 1.0 : 0.0, asks_to_finish ? 1.0 : 0.0, checkpoint_is_due() ? 1.0 : 0.0});
       const bool stops = votes[0] > 0;
       const bool finishes = votes[1] > 0;
-      if (writes_ && (stops || finishes || is_complete() || out_of_patience() || votes[2] > 0)) {
+      if (writes_ && (stops || finishes || is_complete() || best_.is_out_of_patience() || votes[2] > 0)) {
         checkpoint();
         if (folder_) folder_->keep_checkpoints(loop_.checkpoints_kept);
       }
@@ -206,7 +190,7 @@ class Loop {
     }
     within([&] { return "cannot resume from " + settings_.output.string(); }, [&] { restore(checkpoint); });
     if (!folder_) return;
-    warn_of_other_data(checkpoint);
+    checksums_.warn_of_changes(checkpoint);
     folder_->resume(checkpoint);
   }
 
@@ -216,24 +200,6 @@ class Loop {
     if (loop_.tensorboard) events_.emplace(folder_->events(), step_);
   }
 
-  void note_checksums(const char* key, const Feed& feed) {
-    if (feed.batches() == nullptr) return;
-    for (const auto& [name, sum] : feed.batches()->source().checksums()) {
-      checksums_[text(checksum_prefix, "'", name, "' in ", key)] = sum;
-    }
-  }
-
-  /// Going on with corrected or new data is often meant, so it is allowed.
-  void warn_of_other_data(const Safetensors& checkpoint) const {
-    std::vector<std::string> changed;
-    for (const auto& [key, sum] : checksums_) {
-      const auto saved = checkpoint.metadata.find(key);
-      if (saved == checkpoint.metadata.end() || saved->second == sum) continue;
-      changed.push_back(key.substr(checksum_prefix.size()));
-    }
-    if (!changed.empty()) log::warning("the data differs from that of the checkpoint: " + join(changed));
-  }
-
   /// Returns the checkpoint to resume from, or an empty one.
   Safetensors take_folder() {
     for (const char* name : {run_file::model, run_file::best_model}) {
@@ -241,8 +207,8 @@ class Loop {
       require(!std::filesystem::equivalent(settings_.model, settings_.output / name, absent), "the model ",
               settings_.model.string(), " is in the output folder, where it would be replaced; set another output");
     }
-    note_checksums("data.train", train_);
-    if (validation_) note_checksums("data.validation", *validation_);
+    checksums_.add("data.train", train_);
+    if (validation_) checksums_.add("data.validation", *validation_);
     folder_.emplace(settings_.output);
     return options_.resume ? folder_->newest_checkpoint().value_or(Safetensors()) : Safetensors();
   }
@@ -269,55 +235,40 @@ class Loop {
     checkpointed_step_ = step_;
     Safetensors content{within([&] { return text("after step ", step_); }, [&] { return finite_state(session_); }),
                         fixed_settings()};
-    content.metadata.insert(checksums_.begin(), checksums_.end());
+    checksums_.save(content);
     content.metadata["step"] = to_text(step_);
     content.metadata["epochs done"] = to_text(epoch_);
     content.metadata["batches done in the epoch"] = to_text(batch_);
     content.metadata["seconds"] = to_text(Json(seconds()));
     if (has_plateau()) content.metadata["plateau"] = plateau_.saved();
     if (validation_is_due_) content.metadata[validation_due_key] = "true";
-    if (best_) {
-      content.metadata["best " + loop_.monitor.metric] = to_text(Json(*best_));
-      content.metadata["validations since the best"] = to_text(stale_);
-      content.metadata["step of the best"] = to_text(best_step_);
-    }
+    best_.save(content);
     if (events_) events_->flush();
     if (folder_) folder_->add_checkpoint(step_, std::move(content));
     since_checkpoint_ = {};
   }
 
   void restore(const Safetensors& checkpoint) {
-    const auto saved = [&](const std::string& key) {
-      require(checkpoint.metadata.contains(key), "the checkpoint lacks ", key);
-      return Setting(checkpoint.metadata.at(key));
-    };
-    // For the keys that the first release did not write.
-    const auto saved_or = [&](const std::string& key, const std::string& otherwise) {
-      return checkpoint.metadata.contains(key) ? saved(key) : Setting(otherwise);
-    };
     for (const auto& [key, value] : fixed_settings()) {
-      const std::string was = (key == "data.bucket" ? saved_or(key, "false") : saved(key)).text;
+      const std::string was = (key == "data.bucket" ? saved_or(checkpoint, key, "false") : saved(checkpoint, key)).text;
       require(was == value, key, " was ", was, ", and is now ", value);
     }
     session_.set_state(checkpoint.arrays);
-    step_ = saved("step").as_integer();
+    step_ = saved(checkpoint, "step").as_integer();
     require(step_ >= 0 && (step_ <= total_ || total_ == 0), "the checkpoint is at step ", step_, ", and this run has ",
             total_);
     const int64_t per_epoch = std::max<int64_t>(steps_per_epoch_, 1);
-    epoch_ = saved_or("epochs done", to_text(step_ / per_epoch)).as_integer();
-    batch_ = saved_or("batches done in the epoch", to_text(step_ % per_epoch * loop_.accumulate)).as_integer();
+    epoch_ = saved_or(checkpoint, "epochs done", to_text(step_ / per_epoch)).as_integer();
+    batch_ =
+        saved_or(checkpoint, "batches done in the epoch", to_text(step_ % per_epoch * loop_.accumulate)).as_integer();
     const bool is_inside = train_.batches() == nullptr || batch_ < train_.count();
     require(epoch_ >= 0 && epoch_ <= step_ && batch_ >= 0 && is_inside, "the checkpoint is at no batch of the data");
-    earlier_seconds_ = saved_or("seconds", "0").as_real();
-    if (has_plateau() && checkpoint.metadata.contains("plateau")) plateau_ = PlateauDrops(saved("plateau").text);
+    earlier_seconds_ = saved_or(checkpoint, "seconds", "0").as_real();
+    if (has_plateau() && checkpoint.metadata.contains("plateau"))
+      plateau_ = PlateauDrops(saved(checkpoint, "plateau").text);
     checkpointed_step_ = step_;
     validation_is_due_ = validation_ && checkpoint.metadata.contains(validation_due_key);
-    if (checkpoint.metadata.contains("best " + loop_.monitor.metric)) {
-      best_ = saved("best " + loop_.monitor.metric).as_real();
-      stale_ = saved("validations since the best").as_integer();
-      best_step_ = saved_or("step of the best", "0").as_integer();
-      require(stale_ >= 0 && stale_ <= step_, "the checkpoint counts ", stale_, " validations in ", step_, " steps");
-    }
+    best_.restore(checkpoint, step_);
   }
 
   /// They are all taken before the step begins, so that a failure to make one leaves no step half done.
@@ -372,7 +323,7 @@ class Loop {
   }
 
   void validate(Progress& progress) {
-    const Results results = evaluate_feed(session_, *validation_);
+    const ValidationResults results = evaluate_feed(session_, *validation_);
     Record logged{step_, batch_ == 0 ? epoch_ : epoch_ + 1, {{"val_loss", results.at("val_loss")}}};
     for (const auto& [name, value] : results) {
       if (name != "val_loss") logged.values.emplace_back(name, value);
@@ -399,15 +350,15 @@ class Loop {
     return monitor.follows_metric ? !session_.lower_is_better(measure) : monitor.maximize;
   }
 
-  /// Saves the model if the result is the best so far. One that is better by no more than min_delta is not.
+  /// Saves the model if the result is the best so far.
   bool note_result(double value) {
-    const bool improves =
-        std::isfinite(value) && (!best_ || (maximizes() ? value - *best_ : *best_ - value) > loop_.monitor.min_delta);
-    if (improves && writes_) save(run_file::best_model, run_file::best_adapter);
-    stale_ = improves ? 0 : stale_ + 1;
-    if (improves) best_ = value;
-    if (improves) best_step_ = step_;
-    return improves;
+    if (!best_.is_improved_by(value, maximizes())) {
+      best_.stay();
+      return false;
+    }
+    if (writes_) save(run_file::best_model, run_file::best_adapter);
+    best_.improve(value, step_);
+    return true;
   }
 
   void save(const char* model, const char* adapter) const {
@@ -418,7 +369,6 @@ class Loop {
   bool has_plateau() const { return loop_.schedule.type == Schedule::Type::plateau; }
   bool is_complete() const { return loop_.steps > 0 ? step_ >= loop_.steps : epoch_ >= loop_.epochs; }
   double seconds() const { return earlier_seconds_ + since_start_.seconds(); }
-  bool out_of_patience() const { return loop_.monitor.patience > 0 && stale_ >= loop_.monitor.patience; }
 
   void record(const Record& logged) {
     const std::string line = logged.line();
@@ -432,7 +382,8 @@ class Loop {
     since_report_.emplace();
     if (!report_ || !folder_) return;
     Standing standing{status, total_, seconds()};
-    if (best_ && best_step_ > 0) standing.best = {loop_.monitor.metric, *best_, best_step_};
+    const std::optional<double>& best = best_.value();
+    if (best && best_.step() > 0) standing.best = {loop_.monitor.metric, *best, best_.step()};
     report_->write(folder_->report(), settings_, standing);
     if (events_) events_->flush();
   }
@@ -461,7 +412,7 @@ class Loop {
   int64_t steps_per_epoch_ = 0;
   int64_t total_ = 0;  ///< steps; 0 if they are not known
   int64_t started_epoch_ = -1;
-  std::map<std::string, std::string> checksums_;  ///< of the data; replica 0's
+  DataChecksums checksums_;  ///< replica 0's
   Stopwatch since_start_;
   std::optional<Stopwatch> since_report_;
   Stopwatch since_checkpoint_;
@@ -473,9 +424,7 @@ class Loop {
   double earlier_seconds_ = 0;
   PlateauDrops plateau_;
   bool validation_is_due_ = false;  ///< after step_
-  std::optional<double> best_;
-  int64_t best_step_ = 0;
-  int64_t stale_ = 0;  ///< validations since the best
+  BestSoFar best_{loop_.monitor};
 };
 
 }  // namespace
@@ -486,14 +435,6 @@ FitEnd fit(TrainingSession& session, const SessionFile& settings, const FitOptio
   } catch (const std::filesystem::filesystem_error& error) {
     fail("cannot write ", error.path1().string(), ": ", error.code().message());
   }
-}
-
-Results evaluate(TrainingSession& session, const SessionFile& settings, const Tensors& arrays) {
-  return evaluate_feed(session, *open_validation_feed(session, settings, arrays, {}));
-}
-
-Results evaluate_batches(TrainingSession& session, const SessionFile& settings, const BatchStream& batches) {
-  return evaluate_feed(session, *open_validation_feed(session, settings, {}, batches));
 }
 
 }  // namespace tenon
