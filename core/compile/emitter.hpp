@@ -56,6 +56,8 @@ using Values = std::vector<ir::Value*>;
 /// From the values of one graph to those that stand for them in another.
 using Bindings = std::unordered_map<const ir::Value*, ir::Value*>;
 
+/// Gives each anonymous unknown size an identity.
+Tensor with_symbols(const Tensor& type);
 /// Adds what another description of a computed value knows of its shape.
 void learn(ir::Value& value, const Tensor& other);
 

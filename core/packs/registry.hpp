@@ -36,6 +36,7 @@ class Registry {
 
   /// The schema in force at an opset, where 0 is the newest; null if there is none.
   const OpEntry* find(std::string_view domain, std::string_view op_type, int opset) const;
+  bool is_newest(const OpEntry& op) const { return &op == find(op.domain, op.op_type, 0); }
   /// 0 if no pack says.
   int newest_opset(const std::string& domain) const;
   /// The op that plays a role; null if none does.
