@@ -34,7 +34,7 @@ bool beats(T item, T best, int32_t on_ties) {
 }
 
 template <bool Greatest, class T>
-void search_line(const T* x, int64_t length, int32_t last, int64_t* y) {
+int64_t search_line(const T* x, int64_t length, int32_t last) {
   T best = x[0];
   int64_t found = 0;
   for (int64_t first = 0; first < length; first += search_width) {
@@ -47,14 +47,31 @@ void search_line(const T* x, int64_t length, int32_t last, int64_t* y) {
       found = i;
     }
   }
-  *y = found;
+  return found;
+}
+
+/// In a line as short as a classifier's scores, most elements contend, and a branch would be mispredicted.
+constexpr int64_t max_short_length = 16;
+
+template <bool Greatest, class T>
+int64_t search_short_line(const T* x, int64_t length, int32_t last) {
+  int64_t found = 0;
+  for (int64_t i = 1; i < length; ++i) found += beats<Greatest>(x[i], x[found], last) * (i - found);
+  return found;
 }
 
 template <bool Greatest, class T>
 void search_lines(const void* input, int64_t length, int64_t stride, int64_t width, int32_t last,
                   int64_t* __restrict y) {
   const T* x = static_cast<const T*>(input);
-  if (stride == 1) return search_line<Greatest>(x, length, last, y);
+  if (stride == 1) {
+    for (int64_t j = 0; j < width; ++j) {
+      const T* line = x + j * length;
+      y[j] = length <= max_short_length ? search_short_line<Greatest>(line, length, last)
+                                        : search_line<Greatest>(line, length, last);
+    }
+    return;
+  }
   T best[search_width];
   std::copy_n(x, width, best);
   std::fill_n(y, width, 0);
@@ -77,9 +94,11 @@ Run prepare_arg(Prepare& p, bool greatest) {
   return [lines, search, last = p.attribute<bool>("select_last_index")](Call& call) {
     const TensorView x = call.input(0);
     int64_t* y = call.out<int64_t>(0);
-    lines.for_groups(search_width, [&](int64_t line, int64_t width) {
+    const auto search_group = [&](int64_t line, int64_t width) {
       search(x.raw() + lines.start(line) * size_of(x.dtype()), lines.length, lines.stride, width, last, y + line);
-    });
+    };
+    if (lines.stride > 1) return lines.for_groups(search_width, search_group);
+    parallel_for(lines.count(), lines.grain(1), [&](int64_t begin, int64_t end) { search_group(begin, end - begin); });
   };
 }
 

@@ -154,7 +154,7 @@ float largest_size(const Matrix<float>& x, int64_t rows, int64_t columns) {
   return hn::GetLane(hn::BitCast(df, hn::MaxOfLanes(di, top)));
 }
 
-void softmax_lines(Lines lines, bool logarithm, const float* from, float* to) {
+void softmax_any_lines(Lines lines, bool logarithm, const float* from, float* to) {
   for_lines(lines, [&](int64_t first, auto line) HWY_ATTR {
     const float* x = from + first;
     float* y = to + first;
@@ -169,6 +169,28 @@ void softmax_lines(Lines lines, bool logarithm, const float* from, float* to) {
     const Vec offset = logarithm ? log(total) : zeros();
     line.each([&](int64_t i, auto part) HWY_ATTR { part.store(hn::MulSub(part.load(y + i), factor, offset), y + i); });
   });
+}
+
+/// Dense lines that fit a vector, as a classifier's do, are transposed so that each has a lane.
+void softmax_short_lines(Lines lines, bool logarithm, const float* from, float* to) {
+  const Tail line{lines.length};
+  for (int64_t first = 0; first < lines.count; first += lanes) {
+    const int64_t count = HWY_MIN(lanes, lines.count - first);
+    Vec square[lanes];
+    for (int64_t i = 0; i < lanes; ++i) square[i] = i < count ? line.load(from + (first + i) * lines.length) : zeros();
+    transpose_square(square);
+    HWY_ALIGN float columns[lanes * lanes];
+    for (int64_t i = 0; i < lines.length; ++i) hn::Store(square[i], df, columns + i * lanes);
+    softmax_any_lines({lanes, lines.length, lanes}, logarithm, columns, columns);
+    for (int64_t i = 0; i < lines.length; ++i) square[i] = hn::Load(df, columns + i * lanes);
+    transpose_square(square);
+    for (int64_t i = 0; i < count; ++i) line.store(square[i], to + (first + i) * lines.length);
+  }
+}
+
+void softmax_lines(Lines lines, bool logarithm, const float* from, float* to) {
+  const bool is_short = lines.step == 1 && lines.length < lanes;
+  (is_short ? softmax_short_lines : softmax_any_lines)(lines, logarithm, from, to);
 }
 
 // A line without a finite score is NaN. Models replace it, and its gradient, which is then 0, must stay so.

@@ -19,6 +19,14 @@ def test_softmax(shape, axis):
     Op("Hardmax", x, axis=axis).check(np.float32(x == x.max(axis, keepdims=True)))
 
 
+@pytest.mark.parametrize("length", [1, 3, 4, 7, 8, 15, 16])
+def test_short_lines_stay_apart(length):
+    x = 3 * random(37, length)
+    x[5, -1], x[20, 0] = np.nan, 1e30
+    Op("Softmax", x).check_values(np.exp(log_softmax(x, -1)))
+    Op("LogSoftmax", x).check_values(log_softmax(x, -1))
+
+
 def test_old_opsets_flatten():
     x = random(2, 3, 4)
     expected = log_softmax(x.reshape(2, 12), 1).reshape(x.shape)
