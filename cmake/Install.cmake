@@ -19,7 +19,7 @@ install(TARGETS tenon_sdk tenon_core tenon_frontend tenon_c tenon_cli EXPORT Ten
         RUNTIME DESTINATION bin LIBRARY DESTINATION lib)
 install(TARGETS ${packs} DESTINATION lib/tenon/plugins)
 install(DIRECTORY sdk/include/ core/include/ frontend/include/ DESTINATION include)
-install(DIRECTORY configs DESTINATION share/tenon)
+install(DIRECTORY configs examples DESTINATION share/tenon PATTERN __pycache__ EXCLUDE)
 
 # In a wheel, the package's folder is the prefix.
 if(SKBUILD)

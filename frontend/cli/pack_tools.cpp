@@ -52,11 +52,13 @@ int pack_new_command(const Arguments& arguments) {
     require(pack.name != name, "a pack named '", name, "' would hide '", pack.file.string(), "'; choose another name");
   }
 
-  std::string domain = "com.example." + name;
-  std::ranges::replace(domain, '-', '_');
+  std::string identifier = name;
+  std::ranges::replace(identifier, '-', '_');
+  const std::string domain = "com.example." + identifier;
   const std::map<std::string, std::string, std::less<>> values = {
       {"name", name},
       {"domain", domain},
+      {"package", identifier + "_pack"},
       {"language", arguments.language == "c" ? "C" : "CXX"},
       {"source", "square." + arguments.language},
       {"prefix", cmake_escaped(installation_prefix().string())}};

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support import BUILD, ROOT
+from support import BUILD
 from support.installation import run
 from support.packs import example_pack
 from support.training import Project
@@ -105,23 +105,18 @@ def test_the_command_ends_quietly_when_its_reader_has_gone(site):
     assert command.returncode == -signal.SIGPIPE
 
 
-def test_a_pack_becomes_a_wheel_as_the_manual_says(repaired_wheel, tmp_path):
-    manual = (ROOT / "docs/installing.md").read_text().partition("## Shipping a pack")[2]
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", manual, re.DOTALL))
-    source = shutil.copytree(ROOT / "sdk/examples/cube", tmp_path / "source")
-    (source / "pyproject.toml").write_text(blocks["toml"])
-    with (source / "CMakeLists.txt").open("a") as file:
-        file.write(blocks["cmake"])
+def test_a_new_pack_becomes_a_wheel(repaired_wheel):
+    run(repaired_wheel.command, "pack", "new", "my-ops")
     pip = [repaired_wheel.python, "-m", "pip"]
-    project = Project(tmp_path, CUBED)
+    square = [repaired_wheel.command, "run", "my-ops/square.onnxtxt"]
 
-    run(*pip, "install", "--no-index", "--no-build-isolation", source)
+    run(*pip, "install", "--no-index", "--no-build-isolation", "./my-ops")
     try:
-        run(repaired_wheel.python, "-c", USES_CUBE, env={"PYTHONPATH": TEST_PACKAGES})
-        run(repaired_wheel.command, *project.arguments("train", "replicas=2"))
+        assert "0.5, 2, 4.5" in run(*square).stdout
+        run(repaired_wheel.python, "-c", "import tenon; tenon.InferenceSession('my-ops/square.onnxtxt')")
     finally:
-        run(*pip, "uninstall", "--yes", "acme-pack")
-    assert "Cube (com.acme" in run(repaired_wheel.command, *project.arguments("train"), status=1).stderr
+        run(*pip, "uninstall", "--yes", "my_ops_pack")
+    assert "Square (com.example.my_ops" in run(*square, status=1).stderr
 
 
 @pytest.mark.parametrize("order", ["tenon, numpy, onnx, onnxruntime, torch", "torch, onnxruntime, onnx, numpy, tenon"])

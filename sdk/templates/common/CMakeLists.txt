@@ -9,6 +9,7 @@ find_package(Tenon REQUIRED HINTS "@prefix@")
 
 tenon_add_pack(pack NAME @name@ SOURCES @source@)
 set_target_properties(pack PROPERTIES OUTPUT_NAME @name@)
+install(TARGETS pack DESTINATION @package@)  # the Python package that pyproject.toml names
 
 enable_testing()
 add_test(NAME check COMMAND Tenon::cli pack check $<TARGET_FILE:pack>)
