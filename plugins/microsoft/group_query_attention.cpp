@@ -142,6 +142,8 @@ class CacheRows {
       const Value all = concat({past, added}, 2);
       return {all, all};
     }
+    // A file may leave the heads' size free, and then whoever makes an empty past cannot know it.
+    if (past && !dim_of(past, 3).known()) past = reshape(past, concat({shape_of(past, 0, 3), axis_size(added, 3)}));
     if (slides_) {
       const Value all = concat({past, added}, 2);
       const Value kept = least(first_kept(lengths_) + iota(capacity_), lengths_ - 1);

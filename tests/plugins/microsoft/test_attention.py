@@ -201,6 +201,13 @@ def test_group_query_attention(step, options):
     grouped(*STEPS[step], **options).agrees()
 
 
+def test_an_empty_past_need_not_know_the_size_of_its_heads():
+    case = grouped(*STEPS["empty past"])
+    expected = case.reference()
+    case.feed["x3"] = case.feed["x4"] = random(1, 2, 0, 0)
+    case.check(*expected, wrt=[0, 1, 2])
+
+
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("interleaved, size, has_positions", [(0, 16, False), (1, 32, False), (0, 16, True)])
 def test_group_query_attention_rotates(step, interleaved, size, has_positions):
