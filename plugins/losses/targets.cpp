@@ -17,12 +17,12 @@ Dims without_unit_axes(const Dims& dims) {
 
 /// Gives the output `dims`. Broadcasting a target would compute another loss than was meant, so only unit axes may
 /// differ.
-void fit_to(Infer& c, const Dims& dims) {
+void fit_to(Infer& c, const Dims& dims, const std::string& remark = "") {
   c.set(0, dims);
   const Dims given = c.input(0).dims();
   if (!all_known(given) || !all_known(dims)) return;
   require(without_unit_axes(given) == without_unit_axes(dims), "the target has the shape ", given, ", but ", dims,
-          " is expected for an output of shape ", c.input(1).dims());
+          " is expected for an output of shape ", c.input(1).dims(), remark);
 }
 
 int class_axis(const AttributeReader& node, TypeView scores) {
@@ -31,8 +31,10 @@ int class_axis(const AttributeReader& node, TypeView scores) {
 
 void labels_shape(Infer& c) {
   Dims dims = c.input(1).dims();
-  dims.erase(class_axis(c, c.input(1)));
-  fit_to(c, dims);
+  const int axis = class_axis(c, c.input(1));
+  dims.erase(axis);
+  fit_to(c, dims,
+         dims.size() > 1 ? ", which has scores for each position, and class_axis " + std::to_string(axis) : "");
 }
 
 Run labels_kernel(Prepare& p) {
