@@ -27,13 +27,14 @@ install_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
 
-# Installs a list of requirements into build/venv, unless it has done so for the same list.
+# Installs a list of requirements into build/venv, unless it has done so for the same list. Further
+# arguments go to pip.
 install_requirements() {
   local venv=$root/build/venv list=$root/tests/$1
   ! cmp -s "$list" "$venv/$1" || return 0
   echo "Installing the Python packages in tests/$1" >&2
   # Few of their modules are ever imported, and Python compiles those as it goes.
-  "$venv/bin/python3" -m pip install --quiet --disable-pip-version-check --no-compile -r "$list" >&2
+  "$venv/bin/python3" -m pip install --quiet --disable-pip-version-check --no-compile -r "$list" "${@:2}" >&2
   cp "$list" "$venv/$1"
 }
 
@@ -41,6 +42,7 @@ install_requirements() {
 use_test_environment() {
   [[ -x $root/build/venv/bin/python3 ]] || python3 -m venv "$root/build/venv"
   install_requirements requirements.txt
+  install_requirements requirements-apart.txt --no-deps --upgrade --target "$root/build/venv/apart"
   export PATH=$root/build/venv/bin:$PATH
   unset PYTHONDONTWRITEBYTECODE
 }

@@ -123,7 +123,9 @@ Detokenizer detokenizer_step(const Setting& part) {
 
 }  // namespace
 
-Detokenizer read_detokenizer(const Setting& part) {
+Detokenizer read_detokenizer(const Setting& file) {
+  if (flag_or(file["model"]["byte_level"], false)) return from_byte_level;
+  const Setting& part = file["decoder"];
   if (!part) return [](const Strings& tokens) { return Strings{join(tokens, " ")}; };
   std::vector<Detokenizer> steps;
   for (const Setting& step : steps_of(part, "decoders")) steps.push_back(detokenizer_step(step));

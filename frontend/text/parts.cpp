@@ -27,7 +27,7 @@ void refuse_type(const Setting& part) { part.refuse("the type '" + part["type"].
 
 std::string prepend_scheme(const Setting& metaspace) {
   if (!flag_or(metaspace["add_prefix_space"], true)) return "never";
-  std::string scheme = string_or(metaspace["prepend_scheme"], "always");
+  std::string scheme = string_or(metaspace["prepend_scheme"], string_or(metaspace["prepend"], "always"));
   if (scheme != "always" && scheme != "first" && scheme != "never") {
     metaspace.refuse("the prepend_scheme '" + scheme + "' is not supported");
   }

@@ -23,11 +23,13 @@ struct Word {
 };
 /// Appends the words into which it divides one.
 using PreTokenizer = std::function<void(const Word&, std::vector<Word>&)>;
-PreTokenizer read_pre_tokenizer(const Setting& part, bool follows_normalizer);
+/// Of a whole file: its piece_normalizer, its pre_tokenizer, and the spelling of bytes if its model asks for that.
+PreTokenizer read_pre_tokenizer(const Setting& file);
 
 /// Turns tokens into pieces of text.
 using Detokenizer = std::function<Strings(Strings)>;
-Detokenizer read_detokenizer(const Setting& part);
+/// Of a whole file. A model that spells bytes decodes them itself, whatever the file's decoder is.
+Detokenizer read_detokenizer(const Setting& file);
 
 /// A Sequence's members, which are under `key`, or the part itself; nothing if it is absent.
 std::vector<Setting> steps_of(const Setting& part, std::string_view key);

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "frontend/text/parts.hpp"
+
 namespace tenon::language {
 namespace {
 
@@ -14,8 +16,8 @@ std::string pcre_message(int code) {
   return reinterpret_cast<const char*>(message);
 }
 
-/// Spells out \s, to which PCRE2 adds U+180E, and refuses the rest of what the two libraries read differently.
-std::string from_oniguruma(const Setting& given) {
+/// Spells out \s, to which PCRE2 adds U+180E, and refuses the rest of what the libraries read differently.
+std::string for_pcre(const Setting& given, bool is_rusts) {
   const std::string_view source = given.as_string();
   std::string translated;
   bool in_class = false;
@@ -33,6 +35,7 @@ std::string from_oniguruma(const Setting& given) {
     } else {
       refuse_if_next({"(?m", "(*", "{,"});
     }
+    if (is_rusts) refuse_if_next({"\\<", "\\>", "--", "~~"});
     in_class = unit == "[" || (in_class && unit != "]");
     translated += unit == "\\s" ? "\\p{White_Space}" : unit == "\\S" ? "\\P{White_Space}" : unit;
     at += unit.size();
@@ -57,7 +60,13 @@ Pattern Pattern::regex(const std::string& expression) { return {expression, PCRE
 Pattern Pattern::literal(const std::string& characters) { return {characters, PCRE2_LITERAL}; }
 
 Pattern Pattern::read(const Setting& described) {
-  if (described["Regex"]) return regex(from_oniguruma(described["Regex"]));
+  if (const Setting& given = described["Regex"]) {
+    if (given.kind != Setting::Kind::map) return regex(for_pcre(given, false));
+    const std::string& syntax = field(given, "syntax").as_string();
+    if (syntax == "oniguruma") return regex(for_pcre(field(given, "pattern"), false));
+    if (syntax != "fancy_regex") given.refuse("the syntax '" + syntax + "' is not supported");
+    return {for_pcre(field(given, "pattern"), true), PCRE2_UCP | PCRE2_DOLLAR_ENDONLY};
+  }
   if (!described["String"]) described.refuse("expected a String or a Regex");
   return literal(described["String"].as_string());
 }

@@ -15,7 +15,7 @@ class Pattern {
   /// In PCRE2's syntax.
   static Pattern regex(const std::string& expression);
   static Pattern literal(const std::string& characters);
-  /// {"String": ...}, or {"Regex": ...} in Oniguruma's syntax.
+  /// {"String": ...}, or {"Regex": ...} in Oniguruma's syntax unless it names that of Rust's fancy-regex.
   static Pattern read(const Setting& described);
 
   struct Span {

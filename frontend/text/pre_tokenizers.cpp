@@ -57,41 +57,69 @@ PreTokenizer at_spaces() { return splitter(Pattern::regex(R"(\p{White_Space}+)")
 
 PreTokenizer at_punctuation(Delimiter delimiter) { return splitter(Pattern::regex(R"([\p{P}$+<=>^`|~])"), delimiter); }
 
+void add_prefix_space(const Word& word, Words& words) {
+  words.push_back({word.text.starts_with(' ') ? word.text : " " + word.text, word.is_first});
+}
+
+void spell_bytes(const Word& word, Words& words) {
+  std::u32string points;
+  for (const char byte : word.text) points += byte_as_character(byte);
+  words.push_back({to_utf8(points), word.is_first});
+}
+
 PreTokenizer byte_level(const Setting& part) {
   std::vector<PreTokenizer> steps;
-  if (field(part, "add_prefix_space").as_boolean()) {
-    steps.emplace_back([](const Word& word, Words& words) {
-      words.push_back({word.text.starts_with(' ') ? word.text : " " + word.text, word.is_first});
-    });
-  }
+  if (field(part, "add_prefix_space").as_boolean()) steps.emplace_back(add_prefix_space);
   if (flag_or(part["use_regex"], true)) {
     // GPT-2's words: a contraction, a run of one kind after an optional space, or spaces but for the last.
     const char* words = R"('(?:[stmd]|re|ve|ll)| ?(?:\p{L}+|\p{N}+|[^\p{White_Space}\p{L}\p{N}]+))"
                         R"(|\p{White_Space}+(?!\P{White_Space})|\p{White_Space}+)";
     steps.push_back(splitter(Pattern::regex(words), Delimiter::isolated));
   }
-  steps.emplace_back([](const Word& word, Words& words) {
-    std::u32string points;
-    for (const char byte : word.text) points += byte_as_character(byte);
-    words.push_back({to_utf8(points), word.is_first});
-  });
+  steps.emplace_back(spell_bytes);
   return one_after_another(std::move(steps));
 }
 
-PreTokenizer metaspace(const Setting& part, bool follows_normalizer) {
+/// Puts a mark in the place of each space. If it `merges_spaces`, one stands for any white space between two words.
+PreTokenizer space_marker(const Setting& part, bool merges_spaces) {
   const std::string mark = field(part, "replacement").as_string();
   const std::string scheme = prepend_scheme(part);
   if (code_points(mark).size() != 1) part["replacement"].refuse("expected one character");
-  // Which word is the first would depend on what the normalizer removed.
-  if (scheme == "first" && follows_normalizer)
-    part.refuse("the prepend_scheme 'first' is not supported after a normalizer");
-  PreTokenizer marker = [=, space = Pattern::literal(" ")](const Word& word, Words& words) {
-    const std::string marked = space.replace(word.text, mark);
+  return [=, space = Pattern::literal(" "), divide = at_spaces()](const Word& word, Words& words) {
+    Words parts;
+    if (merges_spaces) {
+      divide(word, parts);
+    } else {
+      parts.push_back({space.replace(word.text, mark)});
+    }
     const bool prepends = scheme == "always" || (scheme == "first" && word.is_first);
-    words.push_back({prepends && !marked.starts_with(mark) ? mark + marked : marked, word.is_first});
+    std::string marked;
+    for (const Word& next : parts) {
+      if ((prepends || !marked.empty()) && !next.text.starts_with(mark)) marked += mark;
+      marked += next.text;
+    }
+    if (!marked.empty()) words.push_back({std::move(marked), word.is_first});
   };
+}
+
+PreTokenizer metaspace(const Setting& part, bool follows_normalizer) {
+  // Which word is the first would depend on what the normalizer removed.
+  if (prepend_scheme(part) == "first" && follows_normalizer)
+    part.refuse("the prepend_scheme 'first' is not supported after a normalizer");
+  PreTokenizer marker = space_marker(part, false);
   if (!flag_or(part["split"], true)) return marker;
-  return one_after_another({marker, splitter(Pattern::literal(mark), Delimiter::merged_with_next)});
+  const Pattern mark = Pattern::literal(part["replacement"].as_string());
+  return one_after_another({marker, splitter(mark, Delimiter::merged_with_next)});
+}
+
+PreTokenizer piece_normalizer(const Setting& part) {
+  const std::string& type = field(part, "type").as_string();
+  if (type == "PrefixSpace") return add_prefix_space;
+  if (type != "Metaspace") refuse_type(part);
+  const std::string spaces = string_or(part["whitespace_match"], "only_space");
+  if (spaces != "only_space" && spaces != "any_unicode")
+    part.refuse("the whitespace_match '" + spaces + "' is not supported");
+  return space_marker(part, spaces == "any_unicode");
 }
 
 PreTokenizer pre_tokenizer_step(const Setting& part, bool follows_normalizer) {
@@ -110,17 +138,20 @@ PreTokenizer pre_tokenizer_step(const Setting& part, bool follows_normalizer) {
     return splitter(Pattern::regex(R"(\p{N})"), singly ? Delimiter::isolated : Delimiter::contiguous);
   }
   if (type != "Split") refuse_type(part);
-  return splitter(Pattern::read(field(part, "pattern")), read_delimiter(field(part, "behavior")),
+  return splitter(Pattern::read(field(part, "pattern")), read_delimiter(part["behavior"]),
                   flag_or(part["invert"], false));
 }
 
 }  // namespace
 
-PreTokenizer read_pre_tokenizer(const Setting& part, bool follows_normalizer) {
+PreTokenizer read_pre_tokenizer(const Setting& file) {
+  const bool follows_normalizer = !steps_of(file["normalizer"], "normalizers").empty();
   std::vector<PreTokenizer> steps;
-  for (const Setting& step : steps_of(part, "pretokenizers")) {
+  if (const Setting& part = file["piece_normalizer"]) steps.push_back(piece_normalizer(part));
+  for (const Setting& step : steps_of(file["pre_tokenizer"], "pretokenizers")) {
     steps.push_back(pre_tokenizer_step(step, follows_normalizer));
   }
+  if (flag_or(file["model"]["byte_level"], false)) steps.emplace_back(spell_bytes);
   return one_after_another(std::move(steps));
 }
 

@@ -42,12 +42,14 @@ struct Frame {
     Tokens opening;
     int texts = 0;
     for (const Setting& piece : field(step, "single").as_list()) {
-      if (piece["Sequence"]) {
+      if (piece["Sequence"] || piece["seq"]) {
         ++texts;
         continue;
       }
-      const std::string& name = field(field(piece, "SpecialToken"), "id").as_string();
-      for (const Setting& id : field(field(field(step, "special_tokens"), name), "ids").as_list()) {
+      // Version 1.0 names the token, and has its ids in a table.
+      const Setting& named = piece["SpecialToken"];
+      const Setting& token = named ? field(field(step, "special_tokens"), field(named, "id").as_string()) : piece;
+      for (const Setting& id : field(token, "ids").as_list()) {
         (texts == 0 ? opening : after).push_back(id.as_integer());
       }
     }
@@ -65,10 +67,9 @@ class Tokenizer::Pipeline {
       : vocabulary_(language::field(language::field(file, "model"), "vocab"), std::move(tokens)),
         normalize_(language::read_normalizer(file["normalizer"])),
         added_(file["added_tokens"], vocabulary_, normalize_),
-        divide_(language::read_pre_tokenizer(file["pre_tokenizer"],
-                                             !language::steps_of(file["normalizer"], "normalizers").empty())),
+        divide_(language::read_pre_tokenizer(file)),
         subwords_(language::read_subwords(file["model"], vocabulary_, merges)),
-        detokenize_(language::read_detokenizer(file["decoder"])) {
+        detokenize_(language::read_detokenizer(file)) {
     language::Frame frame(file["post_processor"]);
     opening_ = std::move(frame.before);
     closing_ = std::move(frame.after);
@@ -137,6 +138,8 @@ Tokenizer::Tokenizer(const std::filesystem::path& file) {
     FlatJson merges{"model.merges"};
     const Setting tree = parse_json(json.bytes, {&tokens, &merges});
     require(tree.kind == Setting::Kind::map && tree["model"], "it has no 'model', and so is no tokenizer.json");
+    const std::string version = language::string_or(tree["version"], "1.0");
+    require(version == "1.0" || version == "2.0", "its version is '", version, "', but Tenon reads 1.0 and 2.0");
     return std::make_shared<const Pipeline>(tree, std::move(tokens), merges);
   };
   pipeline_ = within([&] { return file.string(); }, read);

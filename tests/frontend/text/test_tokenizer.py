@@ -2,14 +2,17 @@
 
 import json
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-import support  # noqa: F401
 import tenon
+from support import ROOT
 
 PUBLISHED = [
     "openai-community/gpt2",
@@ -47,7 +50,30 @@ def awkward_texts(count, extra=()):
     return ["", *pool, *("".join(chance.choices(pool, k=chance.randint(2, 12))) for _ in range(count))]
 
 
-def assert_same(file, texts):
+def assert_same(file, texts, tmp_path):
+    assert_same_as_version_1(file, texts)
+    assert_same_as_version_2(file, texts, tmp_path)
+
+
+def assert_same_as_version_2(file, texts, tmp_path):
+    """The newest `tokenizers` saves the file again. It is in another process, since the older one makes the files."""
+    rewritten = tmp_path / "version-2.json"
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("newest_tokenizers.py"), file, rewritten],
+        input=json.dumps(texts),
+        env={"PYTHONPATH": ROOT / "build/venv/apart"},
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
+    assert json.loads(rewritten.read_text())["version"] == "2.0"
+    ours = tenon.Tokenizer(rewritten)
+    for text, (ids, decoded) in zip(texts, json.loads(done.stdout), strict=True):
+        assert ours.encode(text) == ids, ascii(text[:200])
+        assert ours.decode(ids) == decoded, ids
+
+
+def assert_same_as_version_1(file, texts):
     ours, theirs = tenon.Tokenizer(file), tokenizers.Tokenizer.from_file(str(file))
     assert len(ours) == theirs.get_vocab_size()
     chance = random.Random(1)
@@ -63,10 +89,10 @@ def assert_same(file, texts):
 
 @pytest.mark.published
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_published(name):
+def test_published(name, tmp_path):
     # Quadratic time would not get through the long ones.
     long = [unit * 20_000 for unit in ("ab", " ", "\u0301\u0323")]
-    assert_same(hf_hub_download(name, "tokenizer.json"), [*awkward_texts(400), *long])
+    assert_same(hf_hub_download(name, "tokenizer.json"), [*awkward_texts(400), *long], tmp_path)
 
 
 def trained(model=None, trainer=None, **parts):
@@ -124,7 +150,7 @@ def test_parts(parts, tmp_path):
     tokenizer = trained(**{name: part for name, part in parts.items() if "Byte" in repr(part) or name == "normalizer"})
     for name, part in parts.items():
         setattr(tokenizer, name, part)
-    assert_same(saved(tokenizer, tmp_path), awkward_texts(150))
+    assert_same(saved(tokenizer, tmp_path), awkward_texts(150), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -144,20 +170,20 @@ def test_metaspace_pairs_as_in_llama_2(options, tmp_path):
         tree["model"].update(options)
         del tree["added_tokens"][1:]
 
-    assert_same(saved(tokenizer, tmp_path, change), awkward_texts(150))
+    assert_same(saved(tokenizer, tmp_path, change), awkward_texts(150), tmp_path)
 
 
 def test_pairs_with_a_prefix_and_a_suffix(tmp_path):
     marks = {"continuing_subword_prefix": "##", "end_of_word_suffix": "</w>"}
     trainer = trainers.BpeTrainer(vocab_size=900, special_tokens=["<unk>"], show_progress=False, **marks)
     tokenizer = trained(trainer=trainer, pre_tokenizer=pre_tokenizers.WhitespaceSplit())
-    assert_same(saved(tokenizer, tmp_path), awkward_texts(150))
+    assert_same(saved(tokenizer, tmp_path), awkward_texts(150), tmp_path)
 
 
 def test_unigram_that_spells_bytes(tmp_path):
     pieces = [("<unk>", 0.0), ("l", -3.0), ("ll", -4.0), ("o", -2.0), ("lo", -5.0), ("He", -1.0), ("世界", -2.0)]
     pieces += [(f"<0x{byte:02X}>", 0.0) for byte in range(0xF0)]
-    assert_same(saved(tokenizers.Tokenizer(models.Unigram(pieces, 0, True)), tmp_path), awkward_texts(150))
+    assert_same(saved(tokenizers.Tokenizer(models.Unigram(pieces, 0, True)), tmp_path), awkward_texts(150), tmp_path)
 
 
 def test_added_tokens(tmp_path):
@@ -165,7 +191,20 @@ def test_added_tokens(tmp_path):
     tokenizer.add_tokens([AddedToken("WORD", single_word=True), AddedToken("<l>", lstrip=True), "pre", "prefix"])
     tokenizer.add_special_tokens([AddedToken("<R>", rstrip=True), AddedToken("<B>", lstrip=True, rstrip=True)])
     extra = ["word", "WORD", "<l>", "<L>", "<R>", "<r>", "<B>", "pre", "PREFIX"] * 8
-    assert_same(saved(tokenizer, tmp_path), awkward_texts(400, extra))
+    assert_same(saved(tokenizer, tmp_path), awkward_texts(400, extra), tmp_path)
+
+
+@pytest.mark.parametrize("prepend", ["always", "first", "never"])
+@pytest.mark.parametrize("spaces", ["only_space", "any_unicode"])
+def test_parts_that_only_version_2_has(prepend, spaces, tmp_path):
+    ends = {"Regex": {"pattern": r"^\s|\s$", "syntax": "fancy_regex"}}
+    parts = {
+        "version": "2.0",
+        "normalizer": {"type": "Replace", "pattern": ends, "content": ""},
+        "piece_normalizer": {"type": "Metaspace", "replacement": "▁", "prepend": prepend, "whitespace_match": spaces},
+    }
+    file = saved(trained(), tmp_path, lambda tree: tree.update(parts))
+    assert_same_as_version_2(file, awkward_texts(150), tmp_path)
 
 
 def split_by(pattern):
@@ -182,6 +221,10 @@ def split_by(pattern):
         ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": "/////w=="}}, "damaged"),
         ({"normalizer": {"type": "Prepend"}}, "'prepend' is missing"),
         (split_by(r"\h+"), r"'\\h' in a pattern is not supported"),
+        (split_by({"pattern": r"\<a", "syntax": "fancy_regex"}), r"'\\<' in a pattern is not supported"),
+        (split_by({"pattern": "a", "syntax": "posix"}), "the syntax 'posix' is not supported"),
+        ({"piece_normalizer": {"type": "Other"}}, "piece_normalizer.*'Other' is not supported"),
+        ({"version": "3.0"}, "its version is '3.0'"),
         (split_by("(a"), "is not valid"),
         ({"model": None}, "no 'model'"),
         ({"model": {"type": "WordLevel", "vocab": {"a": 0}}}, "'WordLevel' is not supported"),
