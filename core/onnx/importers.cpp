@@ -36,6 +36,7 @@ struct ImportedGraph : TenonImport {
       const auto* marked = static_cast<const ir::Value*>(value);
       if (kind == TENON_MARK_NO_WEIGHT) of(self).marks.no_weight.emplace(marked, reason);
       if (kind == TENON_MARK_LOST_GRADIENT) of(self).marks.lost_gradient.emplace(marked, reason);
+      if (kind == TENON_MARK_MERGED) of(self).marks.merged.emplace(marked, reason);
     };
   }
 

@@ -17,6 +17,7 @@ TenonDialect dialect_of(const std::map<std::string, std::string>& metadata);
 struct ImportMarks {
   std::unordered_map<const ir::Value*, std::string> no_weight;
   std::unordered_map<const ir::Value*, std::string> lost_gradient;
+  std::unordered_map<const ir::Value*, std::string> merged;
 };
 
 /// Also adds to the graph's aliases; doing so again adds none.

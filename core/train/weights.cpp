@@ -114,10 +114,30 @@ bool is_named_in_full(const Graph& source, const Value& value, const std::vector
   return std::ranges::any_of(patterns, [&](const Setting& each) { return std::ranges::count(names, each.text) > 0; });
 }
 
+/// As many as a warning has room for.
+std::string first_few(std::vector<std::string> items) {
+  constexpr size_t most_named = 5;
+  const std::string more = items.size() > most_named ? text("; and ", items.size() - most_named, " more") : "";
+  items.resize(std::min(items.size(), most_named));
+  return join(items, "; ") + more;
+}
+
+void warn_of_merged(const Graph& source, const ImportMarks& marks, const std::unordered_set<const Value*>& trained) {
+  std::vector<std::string> found;
+  std::string remedy;
+  for (const Value* weight : source.initializers) {
+    if (!trained.contains(weight) || !marks.merged.contains(weight)) continue;
+    found.push_back(text("'", weight->name, "'"));
+    remedy = marks.merged.at(weight);
+  }
+  if (found.empty()) return;
+  log::warning(text("each of these weights stands for several equal parameters, which now train as one: ",
+                    first_few(found), ". ", remedy));
+}
+
 /// Names the values through which a gradient now reaches a weight, though the producer let none pass.
 void warn_of_lost_stops(const Graph& source, const Registry& registry, const Reach& reach, const ImportMarks& marks,
                         std::unordered_set<const Value*> trained) {
-  constexpr size_t most_named = 5;
   std::vector<std::string> found;
   for (const Node* node : source.nodes) {
     const OpEntry& op = *registry.find(node->domain, node->op_type, node->opset);
@@ -134,9 +154,7 @@ void warn_of_lost_stops(const Graph& source, const Registry& registry, const Rea
     }
   }
   if (found.empty()) return;
-  const std::string more = found.size() > most_named ? text("; and ", found.size() - most_named, " more") : "";
-  found.resize(std::min(found.size(), most_named));
-  log::warning(text("gradients pass values that seem to have had none before the export: ", join(found, "; "), more,
+  log::warning(text("gradients pass values that seem to have had none before the export: ", first_few(found),
                     ". List them under `stop_gradient`, or the weights before them under `freeze`"));
 }
 
@@ -232,6 +250,7 @@ PreparedWeights prepare_weights(Graph& source, const Registry& registry, const s
       decide(infos[index], false, "`stop_gradient` keeps the loss from it");
     if (infos[index].trains) trained.insert(value);
   }
+  warn_of_merged(source, marks, trained);
   if (!marks.lost_gradient.empty()) warn_of_lost_stops(source, registry, unstopped, marks, std::move(trained));
   for (const Tie& tie : ties) {
     const Tensor& table = (*std::ranges::find(source.initializers, tie.table, &Value::name))->type;

@@ -6,20 +6,6 @@
 namespace tenon {
 namespace {
 
-/// torch.export's node: "%add : [num_users=2] = call_function[target=aten.add.Tensor](args = (%linear, %detach), ...".
-std::string fx_node(const Import& model, const Node& node) {
-  return node ? model.metadata(node, "pkg.torch.onnx.fx_node") : "";
-}
-
-/// The names of its arguments.
-Strings fx_arguments(const std::string& fx) {
-  Strings names;
-  for (size_t at = fx.find('%', 1); at != std::string::npos; at = fx.find('%', at + 1)) {
-    names.push_back(fx.substr(at + 1, fx.find_first_of(",)]} ", at) - at - 1));
-  }
-  return names;
-}
-
 /// "detach", "detach_" in place, and "detach_3"
 bool is_detach(const std::string& fx_name) {
   constexpr std::string_view word = "detach";

@@ -8,6 +8,7 @@ void import_pytorch(const Import& model) {
   read_parameter_marks(model);
   recover_names(model);
   find_lost_gradients(model);
+  find_merged_parameters(model);
 }
 
 }  // namespace

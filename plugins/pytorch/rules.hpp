@@ -14,4 +14,12 @@ void recover_names(const Import& model);
 /// For both: where `detach` and `no_grad` were.
 void find_lost_gradients(const Import& model);
 
+/// For both: which initializers stand for several parameters.
+void find_merged_parameters(const Import& model);
+
+/// torch.export's node: "%add : [num_users=2] = call_function[target=aten.add.Tensor](args = (%linear, %detach), ...".
+std::string fx_node(const Import& model, const Node& node);
+/// The names of its arguments.
+Strings fx_arguments(const std::string& fx);
+
 }  // namespace tenon

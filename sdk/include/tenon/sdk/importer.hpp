@@ -40,6 +40,10 @@ class Import {
   void mark_lost_gradient(Value value, const char* reason) const {
     model_->mark(model_, value.handle(), TENON_MARK_LOST_GRADIENT, reason);
   }
+  /// It stands for several of the producer's parameters. If it trains, a warning gives the remedy.
+  void mark_merged(Value initializer, const char* remedy) const {
+    model_->mark(model_, initializer.handle(), TENON_MARK_MERGED, remedy);
+  }
 
  private:
   struct Unwrapped : Node {

@@ -24,8 +24,9 @@ typedef struct TenonDialect {
 
 /* What a file shows of a value's part in the model from which it was exported. */
 enum {
-  TENON_MARK_NO_WEIGHT = 1,    /* an initializer that was no parameter; it trains only if the user names it */
-  TENON_MARK_LOST_GRADIENT = 2 /* no gradient passed it, which the file's nodes no longer say; training warns */
+  TENON_MARK_NO_WEIGHT = 1,     /* an initializer that was no parameter; it trains only if the user names it */
+  TENON_MARK_LOST_GRADIENT = 2, /* no gradient passed it, which the file's nodes no longer say; training warns */
+  TENON_MARK_MERGED = 3 /* one initializer for several parameters; training warns, with the reason as a remedy */
 };
 
 /* A model that is about to be trained, as its file has it. A rule reads it with the host's functions for graphs, from
