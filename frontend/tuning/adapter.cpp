@@ -20,20 +20,31 @@ const std::string b_suffix = ".lora_B.weight";
 
 constexpr size_t most_config_bytes = size_t{16} << 20;
 
-/// With any of these, the adapter would add something else than scale B A, or to another base.
+bool is_among(std::string_view word, std::initializer_list<std::string_view> words) {
+  return std::ranges::count(words, word) > 0;
+}
+
+/// Whether a key that is set makes the adapter add something else than scale B A. PEFT gains such variants with each
+/// release, and names them `use_...` or `..._config`, so of those only the ones known to be harmless pass.
+bool is_variant(std::string_view key) {
+  if (key.starts_with("use_")) return key != "use_rslora";
+  if (key.ends_with("_config")) {
+    return !is_among(key, {"eva_config", "corda_config", "astra_config", "loftq_config", "lora_ga_config",
+                           "velora_config", "megatron_config", "runtime_config"});
+  }
+  return is_among(key, {"lora_bias", "layer_replication", "target_parameters", "trainable_token_indices",
+                        "alora_invocation_tokens"});
+}
+
 void refuse_variants(const Setting& config) {
   const Setting& type = config["peft_type"];
   if (type && lowercase(type.as_string()) != "lora") type.refuse("is " + type.text + ", but only LORA is supported");
-  for (const char* key : {"use_dora", "lora_bias", "use_qalora", "layer_replication", "target_parameters",
-                          "trainable_token_indices", "alora_invocation_tokens", "arrow_config"}) {
-    const Setting& given = config[key];
-    if (!given.items.empty() || given.text == "true") given.refuse("is not supported");
+  for (const Setting& given : config.entries()) {
+    if (is_variant(given.key) && (!given.items.empty() || given.text == "true")) given.refuse("is not supported");
   }
   const Setting& start = config["init_lora_weights"];
-  for (const char* method : {"pissa", "olora", "loftq", "corda"}) {
-    if (lowercase(start.text).starts_with(method))
-      start.refuse("is " + start.text + ", which changes the base; have PEFT convert the adapter to plain LoRA");
-  }
+  if (start && !is_among(lowercase(start.text), {"true", "false", "gaussian", "eva", "orthogonal", "mica", "nora"}))
+    start.refuse("is " + start.text + ", which may have changed the base; have PEFT convert the adapter to plain LoRA");
 }
 
 /// PEFT takes the keys for regular expressions, but writes plain names, perhaps after a ^.

@@ -185,10 +185,17 @@ def test_mistakes_are_named(keywords, words, case):
         case.trainer(**keywords)
 
 
+def test_variants_are_refused_by_name(case):
+    variants = [("use_dora", True), ("use_bdlora", {"nblocks": 2}), ("kasa_config", {"beta": 1}), ("lora_bias", True)]
+    for name, value in [*variants, *(("init_lora_weights", start) for start in ("pissa_niter_4", "lora_ga", "astra"))]:
+        case.write_adapter(**{name: value})
+        with pytest.raises(tenon.Error, match=f"{name}.*(not supported|changed the base)"):
+            case.in_tenon(case.file, adapter=case.start)
+    case.write_adapter(init_lora_weights="eva", eva_config={"rho": 2}, kasa_config=None, use_dora=False)
+    case.in_tenon(case.file, adapter=case.start)
+
+
 def test_an_adapter_that_does_not_fit_is_refused(case):
-    case.write_adapter(use_dora=True)
-    with pytest.raises(tenon.Error, match="use_dora.*not supported"):
-        case.in_tenon(case.file, adapter=case.start)
     case.write_adapter(padding=" " * 2**24)
     with pytest.raises(tenon.Error, match="over the limit"):
         case.in_tenon(case.file, adapter=case.start)
