@@ -49,11 +49,12 @@ use_test_environment() {
 
 install_torch() { install_requirements requirements-torch.txt; }
 
-# Lists the test files that may need PyTorch, of those that pytest's arguments name, or of all.
-tests_with_torch() {
+# Whether the tests that pytest's arguments name, or else all, may need PyTorch. A test_simd.py runs its neighbours.
+needs_torch() {
   local argument places=()
   for argument in "$@"; do
     [[ ! -e ${argument%%::*} ]] || places+=("${argument%%::*}")
   done
-  grep -rlE 'torch|transformers' --include='test_*.py' "${places[@]:-tests}" | sort || true
+  places=("${places[@]%/test_simd.py}")
+  grep -rqE 'torch|transformers' --include='test_*.py' "${places[@]:-tests}"
 }

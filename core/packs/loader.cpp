@@ -4,6 +4,7 @@
 
 #include <boost/dll/runtime_symbol_info.hpp>
 #include <boost/dll/shared_library.hpp>
+#include <csignal>
 #include <cstring>
 #include <mutex>
 #include <set>
@@ -86,7 +87,11 @@ void load(LoadedPack& pack) {
   const auto mode = boost::dll::load_mode::rtld_now | boost::dll::load_mode::rtld_local;
   static auto* const libraries = new std::deque<boost::dll::shared_library>;
   std::error_code failure;
+  // UCX, which Open MPI 5 links, takes SIGHUP as it is loaded. That would undo nohup, and the program's own handler.
+  struct sigaction on_hangup = {};
+  ::sigaction(SIGHUP, nullptr, &on_hangup);
   const boost::dll::shared_library& library = libraries->emplace_back(pack.file, mode, failure);
+  ::sigaction(SIGHUP, &on_hangup, nullptr);
   if (failure) {
     const char* reason = dlerror();
     fail(reason != nullptr ? reason : failure.message());

@@ -87,9 +87,9 @@ struct Decisions {
 /// [3, classes]: how often each class was predicted rightly, was predicted, and was right.
 Values f1_counts(Rule& node) {
   const Decisions decisions(node);
+  const Value right = emit("And", {decisions.predicted, decisions.actual});
   Values rows;
-  for (const Value flags :
-       {emit("And", {decisions.predicted, decisions.actual}), decisions.predicted, decisions.actual})
+  for (const Value flags : {right, decisions.predicted, decisions.actual})
     rows.push_back(reduce("ReduceSum", cast(flags, DType::float64), {0}, true));
   return {concat(rows), scalar(DType::float64, 1)};
 }

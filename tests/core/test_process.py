@@ -2,13 +2,16 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 
 import numpy as np
 import pytest
 
 import tenon
-from support import assert_close, random
+from support import BUILD, assert_close, random
+from support.packs import pack_of_tests
 from support.training import with_weights
 
 
@@ -20,6 +23,17 @@ def test_a_forked_child_starts_workers_of_its_own():
         is_right = np.array_equal(session.run(None, {"x": x})[0], before)
         os._exit(len(os.listdir("/proc/self/task")) if is_right else 0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) >= 2
+
+
+def test_a_packs_libraries_do_not_keep_a_hangup_from_the_program():
+    folder = str(pack_of_tests("takes_hangups"))
+    program = f"""
+import signal, tenon
+signal.signal(signal.SIGHUP, lambda *_: print("hung up"))
+tenon.Builder(plugins={folder!r})
+signal.raise_signal(signal.SIGHUP)"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=BUILD / "python", capture_output=True, text=True)
+    assert done.stdout == "hung up\n", done.stderr
 
 
 @pytest.mark.parametrize("body", ["Neg", "Identity"])

@@ -8,10 +8,9 @@ MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none
 ONE_HOST = ["--mca", "plm_rsh_agent", "false", "--mca", "pml", "ob1"]
 
 
-def mpirun(*programs, status=0, **options):
-    """Each program is a number of replicas and a command. Checks the exit status, and returns the finished process."""
-    words = [word for count, *command in programs for word in (":", "-n", count, *command)]
-    command = [*MPIRUN, *ONE_HOST, *map(str, words[1:])]
+def mpirun(replicas, *program, status=0, **options):
+    """Checks the exit status, and returns the finished process."""
+    command = [*MPIRUN, *ONE_HOST, "-n", str(replicas), *map(str, program)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120, **options)
     assert done.returncode == status, done.stderr
     return done

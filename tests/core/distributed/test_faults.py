@@ -101,8 +101,10 @@ def test_an_error_on_one_replica_stops_all(project):
 )
 def test_replicas_that_differ_are_refused(project, setting, words):
     onnx.save(with_weights(LINEAR, **project.weights | {"b": random(3)}), project.folder / "other.onnx")
-    commands = [[1, TENON, *project.arguments("train", *more)] for more in ([], [setting])]
-    assert words in mpirun(*commands, status=1, cwd=project.folder).stderr
+    # Open MPI 5.0 crashes if it is given a command for each replica.
+    second_differs = f'[ "$OMPI_COMM_WORLD_RANK" = 0 ] || set -- "$@" --set={setting}; exec "$@"'
+    command = ["sh", "-c", second_differs, "sh", TENON, *project.arguments("train")]
+    assert words in mpirun(2, *command, status=1, cwd=project.folder).stderr
     assert not project.output.exists()
 
 

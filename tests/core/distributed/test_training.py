@@ -185,7 +185,7 @@ def test_weights_that_differ_between_groups(project, kind, groups):
     assert "'w' may differ between groups" in refused.stderr
 
     np.save(project.folder / "x.npy", project.samples["x"])
-    mpirun([4, TENON, "run", "out/model.onnx", "-i", "x=x.npy", "-o", "y{rank}.npy"], cwd=project.folder)
+    mpirun(4, TENON, "run", "out/model.onnx", "-i", "x=x.npy", "-o", "y{rank}.npy", cwd=project.folder)
     for rank, group in enumerate(groups):
         y = project.samples["x"] @ expected["w"][group] + expected["b"]
         assert_close(np.load(project.folder / f"y{rank}.npy"), y, 1e-4)
@@ -201,7 +201,7 @@ batch = dict(np.load("train.npz"))
 gradient = trainer.gradients(batch)["w"]
 np.savez(f"result{{trainer.rank}}.npz", gradient=gradient, loss=trainer.step(batch), **trainer.weights())
 """
-    mpirun([2, sys.executable, "-c", script], cwd=project.folder)
+    mpirun(2, sys.executable, "-c", script, cwd=project.folder)
     losses, weights = reference_sgd(project.weights, [[project.samples]], [0.1])
     expected = {"gradient": reference(project.weights, **project.samples)[2]["w"], "loss": losses[0]} | weights
     for rank in range(2):

@@ -75,7 +75,7 @@ class Graph:
     def check(self):
         for rank in range(REPLICAS):
             np.savez(self.folder / f"in{rank}.npz", **{name: xs[rank] for name, xs in self.inputs.items()})
-        mpirun([REPLICAS, TENON, "run", self.file, "-i", "in{rank}.npz", "-o", "out{rank}.npz"], cwd=self.folder)
+        mpirun(REPLICAS, TENON, "run", self.file, "-i", "in{rank}.npz", "-o", "out{rank}.npz", cwd=self.folder)
         for rank in range(REPLICAS):
             got = np.load(self.folder / f"out{rank}.npz")
             for name, expected in self.expected.items():
@@ -191,5 +191,5 @@ def test_replicas_whose_shapes_differ_say_so(tmp_path):
     )
     for rank in range(2):
         np.save(tmp_path / f"x{rank}.npy", random(3 + rank))
-    done = mpirun([2, TENON, "run", "m.onnxtxt", "-i", "x=x{rank}.npy"], status=1, cwd=tmp_path)
+    done = mpirun(2, TENON, "run", "m.onnxtxt", "-i", "x=x{rank}.npy", status=1, cwd=tmp_path)
     assert "replica 1 is at ReplicatedAllReduce of float32[4]" in done.stderr

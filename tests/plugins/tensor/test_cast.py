@@ -26,7 +26,7 @@ def check_cast(x, expected, **attributes):
 
 @pytest.mark.parametrize("source", PLAIN)
 def test_cast_between_plain_types(source):
-    x = np.append(random(300, low=0, high=127), 0).astype(source)
+    x = np.append(random(300, low=0, high=127), np.float32(0)).astype(source)
     for target in PLAIN:
         check_cast(x, x.astype(np.float64).astype(target))
 
