@@ -60,6 +60,7 @@ def execute(page, **names):
 
 
 def shell(commands):
+    assert "pip " not in commands, "it would change the packages under the other tests"
     path = f"{BUILD / 'bin'}:{os.environ['PATH']}"
     return subprocess.check_output(["sh", "-ec", commands], env=os.environ | {"PATH": path}, text=True)
 

@@ -12,7 +12,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
                              "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 else()
   # Each vector kernel is compiled for AVX-512, AVX2 and the baseline. More targets would only slow the build.
-  target_compile_definitions(tenon_common PUBLIC "HWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|HWY_EMU128|HWY_SCALAR)")
+  # The baseline is scalar: in Highway's emulated vectors, x / 0 is 0.
+  target_compile_definitions(tenon_common PUBLIC "HWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|HWY_SCALAR)"
+                             HWY_BROKEN_EMU128=1)
 endif()
 # Lets the compiler vectorize plain loops, and fuse products into sums as the vector kernels do.
 target_compile_options(tenon_common PUBLIC -fno-math-errno -ffp-contract=fast -ftree-vectorize)
