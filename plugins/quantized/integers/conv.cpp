@@ -180,9 +180,10 @@ TENON_OPS(pack) {
   with_groups(fused_byte_schema(pack, "QuantizedConv"))
       .doc("QuantizedMatMul over the windows of A [N, ..., C], with filters from PackQuantizedFilter.")
       .shape([](Infer& c) {
+        infer_fused_type(c);
         const auto shape = c.attribute<Ints>("packed_shape");
         const ByteShape filters = filter_shape(c, shape);
-        infer_fused_bytes(c, filters, integer_conv_dims(c, shape));
+        infer_fused_dims(c, filters, integer_conv_dims(c, shape));
       })
       .kernel(byte_types,
               [](Prepare& p) {

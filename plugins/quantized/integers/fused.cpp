@@ -72,11 +72,14 @@ Op fused_byte_schema(const Pack& pack, const char* name) {
       .required<Ints>("packed_shape");
 }
 
-void infer_fused_bytes(const Infer& c, const ByteShape& shape, const Dims& dims) {
+void infer_fused_type(const Infer& c) {
+  c.set_dtype(0, c.input(scale_input) ? DType::float32 : DType::int32);
+  if (c.has_attribute("y_quantization")) set_quantized_output(c);
+}
+
+void infer_fused_dims(const Infer& c, const ByteShape& shape, const Dims& dims) {
   const bool quantizes = c.has_attribute("y_quantization");
   const bool needs_floats = c.input(residual_input) || c.attribute<std::string_view>("activation") != "none";
-  c.set_dtype(0, c.input(scale_input) ? DType::float32 : DType::int32);
-  if (quantizes) set_quantized_output(c);
   require(c.input(scale_input) || !(c.input(bias_input) || needs_floats || quantizes),
           "a bias, a residual, an activation or a quantization needs a scale");
   require(!quantizes || !needs_floats, "a quantized result has no residual and no activation");

@@ -15,8 +15,10 @@ int32_t only_zero_point(TensorView x);
 /// The schema of such an op: A, a packed B, the epilogue, a_zero_point and scale.
 Op fused_byte_schema(const Pack& pack, const char* name);
 
-/// Gives the output these dims and its type, and checks all inputs but A.
-void infer_fused_bytes(const Infer& c, const ByteShape& shape, const Dims& dims);
+/// It comes first in a shape rule, which ends where it asks for a rank that is not known yet.
+void infer_fused_type(const Infer& c);
+/// Gives the output these dims, and checks all inputs but A.
+void infer_fused_dims(const Infer& c, const ByteShape& shape, const Dims& dims);
 
 /// The kernel of such an op. Without a window, each row of A is one of the product.
 Run prepare_fused_bytes(const Prepare& p, const ByteShape& shape, std::optional<Window> window = std::nullopt);

@@ -143,9 +143,10 @@ TENON_OPS(pack) {
           "MatMulInteger with a packed B; or, with a scale, activation(scale A B + bias + residual), perhaps "
           "quantized.")
       .shape([](Infer& c) {
+        infer_fused_type(c);
         const auto shape = c.attribute<Ints>("packed_shape");
         const ByteShape matrix = matrix_shape(shape);
-        infer_fused_bytes(c, matrix, product_dims(c.input(0).dims(), shape));
+        infer_fused_dims(c, matrix, product_dims(c.input(0).dims(), shape));
       })
       .kernel(byte_types,
               [](Prepare& p) { return prepare_fused_bytes(p, matrix_shape(p.attribute<Ints>("packed_shape"))); })

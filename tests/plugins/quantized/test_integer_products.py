@@ -22,6 +22,13 @@ def test_products_are_exact(a_type, b_type, m, n, k):
     Op("MatMulInteger", a, Const(b), a_zero, Const(b_zero)).check(product(a, b, a_zero, b_zero))
 
 
+def test_the_left_sides_rank_may_be_unknown():
+    a, b = any_bytes(np.uint8, 2, 3, 16), any_bytes(np.int8, 16, 5)
+    case = Op("MatMulInteger", a, Const(b))
+    case.model.graph.input[0].type.tensor_type.ClearField("shape")
+    case.check(product(a, b))
+
+
 @pytest.mark.parametrize("weight", [-128, 127])
 def test_extreme_values_do_not_saturate(weight):
     a, b = np.full((7, 1000), 255, np.uint8), np.full((1000, 20), weight, np.int8)
