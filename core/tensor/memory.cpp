@@ -8,6 +8,7 @@
 #include <bit>
 #include <cstdlib>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <system_error>
 #include <utility>
@@ -19,11 +20,12 @@
 namespace tenon {
 namespace {
 
-constexpr size_t large_bytes = size_t{32}
-                               << 10;  // malloc gives a few such blocks back to the system whenever they are freed
+/// malloc gives a few such blocks back to the system whenever they are freed.
+constexpr size_t large_bytes = size_t{32} << 10;
 constexpr size_t huge_page_bytes = size_t{2} << 20;
 constexpr size_t most_spare_bytes = size_t{512} << 20;
-constexpr size_t most_spare_blocks = 32;  // beside those of the latest size, of which a decoder returns two a layer
+/// Beside those of the commonest size, of which a decoder returns two a layer.
+constexpr size_t most_spare_blocks = 32;
 
 class SpareBlocks {
  public:
@@ -35,8 +37,7 @@ class SpareBlocks {
     const auto found = std::find_if(blocks_.begin(), blocks_.end(), [&](Block block) { return block.bytes == bytes; });
     if (found == blocks_.end()) return nullptr;
     void* start = found->start;
-    blocks_.erase(found);
-    bytes_ -= bytes;
+    remove(found);
     return start;
   }
 
@@ -45,6 +46,7 @@ class SpareBlocks {
       const std::lock_guard lock(mutex_);
       blocks_.push_front({start, bytes});
       bytes_ += bytes;
+      ++counts_[bytes];
     }
     trim(std::min(most_spare_bytes, static_cast<size_t>(max_tensor_bytes()) / 8));
   }
@@ -52,10 +54,11 @@ class SpareBlocks {
   /// Unmaps the oldest.
   void trim(size_t limit) {
     const std::lock_guard lock(mutex_);
-    const size_t alike = blocks_.empty() ? 0 : std::ranges::count(blocks_, blocks_.front().bytes, &Block::bytes);
-    for (; bytes_ > limit || blocks_.size() > most_spare_blocks + alike; blocks_.pop_back()) {
+    size_t alike = 0;
+    for (const auto& [bytes, count] : counts_) alike = std::max(alike, count);
+    while (bytes_ > limit || blocks_.size() > most_spare_blocks + alike) {
       munmap(blocks_.back().start, blocks_.back().bytes);
-      bytes_ -= blocks_.back().bytes;
+      remove(blocks_.end() - 1);
     }
   }
 
@@ -65,8 +68,15 @@ class SpareBlocks {
     size_t bytes;
   };
 
+  void remove(const std::deque<Block>::iterator& block) {
+    bytes_ -= block->bytes;
+    if (--counts_[block->bytes] == 0) counts_.erase(block->bytes);
+    blocks_.erase(block);
+  }
+
   std::mutex mutex_;
   std::deque<Block> blocks_;
+  std::map<size_t, size_t> counts_;  // by size
   size_t bytes_ = 0;
 };
 

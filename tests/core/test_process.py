@@ -1,6 +1,7 @@
 """Living in someone else's process: forks and signals."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -23,6 +24,19 @@ def test_a_forked_child_starts_workers_of_its_own():
         is_right = np.array_equal(session.run(None, {"x": x})[0], before)
         os._exit(len(os.listdir("/proc/self/task")) if is_right else 0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) >= 2
+
+
+@pytest.mark.unsanitized("the sanitizer's build reuses no block")
+def test_a_decoders_many_outputs_are_reused_whichever_is_freed_last():
+    names = [f"y{i}" for i in range(60)]
+    nodes = " ".join(f"{name} = Softplus({before})" for before, name in zip(["x", *names], names, strict=False))
+    text = f"g (float[N] x, float[M] z) => (logits, {', '.join(names)}) {{ {nodes}  logits = Neg(z) }}"
+    session, feed = tenon.InferenceSession(with_weights(text), threads=1), {"x": random(100_000), "z": random(20_000)}
+    for _ in range(3):
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        logits = session.run(None, feed)[0]
+        del logits
+    assert resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before < 300  # of 6,000 pages
 
 
 def test_a_packs_libraries_do_not_keep_a_hangup_from_the_program():
