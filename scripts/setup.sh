@@ -7,7 +7,7 @@ build_packages=(g++ cmake ninja-build pkg-config libboost-dev libcli11-dev libhw
   dataset-fashion-mnist)
 test_packages=(libdnnl-dev libgtest-dev libgmock-dev python3-dev python3-venv iproute2 clang pocl-opencl-icd dpkg-dev file git)
 sanitizer_packages=(libclang-rt-dev llvm)
-ci_packages=(clang-format clang-tidy ccache)
+ci_packages=(clang-format clang-tidy libomp-dev ccache)
 
 # Installs those of the named Debian packages that are missing.
 install_packages() {
